@@ -1,0 +1,1 @@
+"""LookAtMyQuant: the best language-model file that fits a budget."""

@@ -1,0 +1,59 @@
+"""Reading users' text, and writing files so that a failure loses nothing."""
+
+import os
+import secrets
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from .errors import InputError
+
+
+def read_text(path: Path, max_bytes: int) -> str:
+    """UTF-8 text, without its byte-order mark and with Unix line ends."""
+    try:
+        if path.stat().st_size > max_bytes:
+            raise InputError(f"{path} is larger than the limit of {max_bytes // 2**20} MiB. Give a smaller file.")
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text (at byte {error.start}). Save it as UTF-8.") from error
+
+
+def check_writable(path: Path, inputs: Iterable[Path] = ()) -> None:
+    """Refuse, before any slow work, an output that cannot be written or would replace one of `inputs`."""
+    with _writing(path):
+        if path.exists() and not path.is_file():
+            raise InputError(f"Cannot write {path}: it is a folder or a device. Name a file.")
+        if path.exists() and any(other.exists() and path.samefile(other) for other in inputs):
+            raise InputError(f"{path} is also an input. Choose another output path.")
+        probe = _beside(path)
+        probe.touch()
+        probe.unlink()
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A temporary name to write to, which becomes `path` only if the block finishes."""
+    partial = _beside(path)
+    try:
+        with _writing(path):
+            yield partial
+            with partial.open("r+b") as file:
+                os.fsync(file.fileno())
+            partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _beside(path: Path) -> Path:
+    return path.with_name(f".{path.stem}.{secrets.token_hex(4)}.partial{path.suffix}")
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror or error}. Choose another output path.") from error
