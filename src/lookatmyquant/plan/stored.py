@@ -1,0 +1,76 @@
+"""Profiles and plans as versioned JSON files."""
+
+import json
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from pydantic import ValidationError
+
+from ..errors import InputError
+from ..files import read_text, replacing
+from .values import Value
+
+FORMAT = 1
+MAX_FILE_BYTES = 2**29
+_MAKERS = {"profile": "lamq measure", "plan": "lamq plan"}
+
+
+class Stored(Value):
+    format: Literal[1] = 1
+    kind: str
+
+    def save(self, path: Path | str) -> None:
+        with replacing(Path(path)) as partial:
+            partial.write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8", newline="\n")
+
+
+S = TypeVar("S", bound=Stored)
+
+
+def load(cls: type[S], path: Path) -> S:
+    kind = cls.model_fields["kind"].default
+    remake = f"make a new {kind} with `{_MAKERS[kind]}`"
+    try:
+        text = read_text(path, MAX_FILE_BYTES)
+    except InputError as error:
+        if path.suffix.lower() in (".gguf", ".lamq", ".safetensors") and path.is_file():
+            raise InputError(f"{path} is a model file, not a {kind}. Make a {kind} with `{_MAKERS[kind]}`.") from error
+        raise
+    # The standard parser goes first because pydantic's lets a repeated key pass.
+    try:
+        document = json.loads(text, object_pairs_hook=_without_repeats)
+    except (ValueError, RecursionError) as error:
+        reason = "it is nested too deeply" if isinstance(error, RecursionError) else error
+        raise InputError(f"{path} is cut short or is not valid JSON: {reason}. Correct it, or {remake}.") from error
+    _check_heading(document, kind, path)
+    try:
+        return cls.model_validate_json(text, strict=True)
+    except ValidationError as error:
+        raise InputError(f"{path} is not a valid {kind}: {_first_fault(error)}. Correct it, or {remake}.") from error
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members = {}
+    for key, value in pairs:
+        if key in members:
+            raise ValueError(f"the key {key!r} appears twice")
+        members[key] = value
+    return members
+
+
+def _check_heading(document: object, kind: str, path: Path) -> None:
+    heading = document if isinstance(document, dict) else {}
+    found, version = heading.get("kind"), heading.get("format")
+    if found not in tuple(_MAKERS) or type(version) is not int:
+        raise InputError(f"{path} is not a {kind}. Give a file written by `{_MAKERS[kind]}`.")
+    if found != kind:
+        raise InputError(f"{path} is a {found}, not a {kind}. Give a file written by `{_MAKERS[kind]}`.")
+    if version > FORMAT:
+        raise InputError(f"{path} has format {version}, and this version reads up to {FORMAT}. Upgrade lookatmyquant.")
+
+
+def _first_fault(error: ValidationError) -> str:
+    fault = error.errors()[0]
+    place = " > ".join(map(str, fault["loc"]))
+    message = fault["msg"].removeprefix("Value error, ")
+    return f"at {place!r}, {message[0].lower()}{message[1:]}" if place else message
