@@ -1,24 +1,36 @@
 """Profiles, budgets, the solver and plans. Nothing here imports torch or numba, so planning starts at once."""
 
 from ..effort import Effort
+from .allocate import check_feasible, make_plan
+from .budget import Budget
 from .calibration import Calibration
 from .layout import GGUF_MENU, Layout, Tensor, fitting_types
+from .pins import Pin, parse_pins
 from .plan import Plan, load_plan
 from .profile import Option, Profile, load_profile
+from .stock import RECIPES, stock_bytes, stock_types
 from .values import Array, ModelId
 
 __all__ = [
     "GGUF_MENU",
+    "RECIPES",
     "Array",
+    "Budget",
     "Calibration",
     "Effort",
     "Layout",
     "ModelId",
     "Option",
+    "Pin",
     "Plan",
     "Profile",
     "Tensor",
+    "check_feasible",
     "fitting_types",
     "load_plan",
     "load_profile",
+    "make_plan",
+    "parse_pins",
+    "stock_bytes",
+    "stock_types",
 ]

@@ -1,0 +1,93 @@
+"""From a profile and a budget to a plan."""
+
+import math
+from collections.abc import Iterable
+from decimal import ROUND_CEILING, Context, Decimal
+
+from ..errors import InputError
+from .budget import Budget
+from .layout import Layout, fitting_types, padded
+from .pins import Pin, pinned_types
+from .plan import Plan
+from .profile import Option, Profile
+from .solver import least_damage, least_price, total
+
+
+def check_feasible(layout: Layout, budget: Budget, pins: Iterable[Pin] = ()) -> None:
+    """Refuse, with no measuring, pins and budgets that no plan could meet."""
+    pinned = pinned_types(layout, pins)
+    smallest = {piece.name: min(fitting_types(piece), key=piece.bytes_as) for piece in layout.pieces}
+    _check_room(layout, budget, layout.file_bytes(smallest | pinned), bool(pinned))
+
+
+def make_plan(profile: Profile, budget: Budget, pins: Iterable[Pin] = ()) -> Plan:
+    layout = profile.layout
+    pinned = pinned_types(layout, pins)
+    menus = {piece.name: _menu(profile, piece.name, pinned.get(piece.name)) for piece in layout.pieces}
+    prices = [[padded(option.bytes) for option in menu] for menu in menus.values()]
+    damages = [[option.damage for option in menu] for menu in menus.values()]
+    max_bytes = budget.max_bytes(layout)
+    if max_bytes is not None:
+        _check_room(layout, budget, layout.fixed_bytes + sum(map(min, prices)), bool(pinned))
+        choice = least_damage(prices, damages, max_bytes - layout.fixed_bytes)
+    else:
+        assert budget.max_kl is not None
+        _check_reachable(profile, budget.max_kl, math.fsum(map(min, damages)), bool(pinned))
+        choice = least_price(prices, damages, budget.max_kl)
+    pieces = {name: menus[name][option].program for name, option in zip(menus, choice, strict=True)}
+    return Plan(
+        model=profile.model,
+        budget=budget.text,
+        like=budget.like,
+        max_kl=budget.max_kl,
+        max_bytes=max_bytes,
+        bytes=layout.file_bytes(pieces),
+        predicted_kl=None if profile.calibration is None else total(damages, choice),
+        effort=profile.effort,
+        seed=profile.seed,
+        pieces=pieces,
+        calibration=profile.calibration,
+    )
+
+
+def _menu(profile: Profile, name: str, pin: str | None) -> list[Option]:
+    options = profile.options[name]
+    menu = [option for option in options if pin in (None, option.program)]
+    if not menu:
+        measured = ", ".join(option.program for option in options)
+        raise InputError(f"The profile did not measure {name} as {pin}. Pin it to one of {measured}.")
+    # The solver keeps the first of equals, so a tie goes to the option that decodes fastest.
+    return sorted(menu, key=lambda option: (option.bytes, option.decode_ops))
+
+
+def _check_room(layout: Layout, budget: Budget, smallest: int, pinned: bool) -> None:
+    max_bytes = budget.max_bytes(layout)
+    if max_bytes is None or max_bytes >= smallest:
+        return
+    way_out = f"--size {_rounded_up(smallest, 10**6)}MB"
+    if budget.bpw is not None:
+        way_out = f"--bpw {_rounded_up(8 * (smallest - layout.header_bytes), layout.parameters)}"
+    raise InputError(
+        f"The smallest possible file{' with these pins' if pinned else ''} is {smallest:,} bytes, "
+        f"and {budget.text} allows {max_bytes:,}. Give {way_out} or more."
+    )
+
+
+def _check_reachable(profile: Profile, max_kl: float, least: float, pinned: bool) -> None:
+    if profile.calibration is None:
+        raise InputError(
+            "--max-kl needs a predicted KL, and this profile was measured with --calibration none. "
+            "Measure with calibration, or give --size, --bpw or --like."
+        )
+    if least > max_kl:
+        reachable = _rounded_up(least, 1)
+        raise InputError(
+            f"The least predicted KL{' with these pins' if pinned else ''} is {reachable}, "
+            f"which is over {max_kl}. Give --max-kl {reachable} or more."
+        )
+
+
+def _rounded_up(numerator: float, denominator: int) -> str:
+    """The ratio to four figures, never below its true value, so that it works when pasted back."""
+    context = Context(prec=4, rounding=ROUND_CEILING)
+    return f"{context.divide(Decimal(str(numerator)), denominator):f}"

@@ -1,0 +1,102 @@
+"""What a user asks for: a ceiling on the file, or on its KL."""
+
+import math
+import re
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Self
+
+from ..errors import InputError
+from .layout import Layout
+from .stock import known_recipe, stock_bytes
+
+MAX_SIZE = 10**14
+MAX_BPW = 64
+_SMALLEST_BARE_SIZE = 10_000  # below this, a number with no unit was surely not meant as bytes
+
+_SIZE = re.compile(r"([0-9.,]{1,30})\s*([A-Za-z]{0,5})")
+_UNITS = {
+    **dict.fromkeys(["", "b", "byte", "bytes"], 1),
+    **{f"{prefix}b": 1000**power for power, prefix in enumerate("kmgt", 1)},
+    **{f"{prefix}ib": 1024**power for power, prefix in enumerate("kmgt", 1)},
+}
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Made by `parse`. Exactly one field beside `text` is set."""
+
+    text: str  # as a user would type it
+    size: int | None = None
+    bpw: float | None = None
+    like: str | None = None
+    max_kl: float | None = None
+
+    @classmethod
+    def parse(
+        cls,
+        size: str | int | None = None,
+        bpw: float | None = None,
+        like: str | None = None,
+        max_kl: float | None = None,
+    ) -> Self:
+        values = {"--size": size, "--bpw": bpw, "--like": like, "--max-kl": max_kl}
+        given = [flag for flag, value in values.items() if value is not None]
+        if len(given) != 1:
+            found = f"{' and '.join(given)} cannot be used together" if given else "No budget was given"
+            raise InputError(f"{found}. Give one of --size 250MB, --bpw 4.5, --like Q4_K_M or --max-kl 0.01.")
+        if size is not None:
+            text = size.strip() if isinstance(size, str) else f"{size}B"
+            return cls(f"--size {''.join(text.split())}", size=parse_size(text))
+        if bpw is not None:
+            bits = _positive(bpw, "--bpw", "4.5")
+            if bits > MAX_BPW:
+                raise InputError(f"--bpw {bits:g} is over the limit of {MAX_BPW}. Give bits per weight, such as 4.5.")
+            return cls(f"--bpw {bits}", bpw=bits)
+        if like is not None:
+            recipe = known_recipe(str(like))
+            return cls(f"--like {recipe}", like=recipe)
+        kl = _positive(max_kl, "--max-kl", "0.01")
+        return cls(f"--max-kl {kl}", max_kl=kl)
+
+    def max_bytes(self, layout: Layout) -> int | None:
+        """The ceiling on the whole file, if this budget sets one."""
+        if self.bpw is not None:
+            return layout.header_bytes + math.floor(Fraction(str(self.bpw)) * layout.parameters / 8)
+        if self.like is not None:
+            return stock_bytes(layout, self.like)
+        return self.size
+
+
+def parse_size(text: str) -> int:
+    """Bytes, rounded down. What could be read in two ways is refused."""
+    way_out = "Write it like 250MB, 1.5GB or 7.5GiB."
+    match = _SIZE.fullmatch(text)
+    if not match:
+        raise InputError(f"{text!r} is not a size. {way_out}")
+    number, unit = match.groups()
+    if unit.lower() not in _UNITS:
+        raise InputError(f"The unit of {text!r} is not one of B, KB, MB, GB, TB, KiB, MiB, GiB or TiB. {way_out}")
+    if unit[:1].isupper() and unit.endswith("b"):
+        raise InputError(f"{text!r} could mean bits or bytes. For bytes, write {number}{unit[:-1]}B.")
+    scale = _UNITS[unit.lower()]
+    # Only a count of bytes may group its digits: 1,500GB is one and a half in much of the world.
+    if not re.fullmatch(r"\d+|\d{1,3}(,\d{3})+" if scale == 1 else r"\d*\.?\d+", number):
+        raise InputError(f"The number in {text!r} is unclear. Use a point for decimals, and give a unit. {way_out}")
+    size = math.floor(Fraction(number.replace(",", "")) * scale)
+    if not unit and size < _SMALLEST_BARE_SIZE:
+        raise InputError(f"{text!r} has no unit. {way_out}")
+    if not 0 < size <= MAX_SIZE:
+        raise InputError(f"{text!r} is not between 1 byte and {MAX_SIZE // 10**12} TB. {way_out}")
+    return size
+
+
+def _positive(value: object, flag: str, example: str) -> float:
+    refusal = InputError(f"{flag} must be a number above zero, such as {example}, not {value!r}.")
+    try:
+        number = float(str(value))
+    except ValueError:
+        raise refusal from None
+    if not 0 < number < math.inf:
+        raise refusal
+    return number

@@ -1,0 +1,124 @@
+"""The knapsack: one option for each piece, with the least total loss whose total price fits.
+
+It knows nothing of bytes or types, so another price is only another list of integers.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+STEPS = 100_000
+_DAMAGE_UNITS = 2**40
+
+Prices = Sequence[Sequence[int]]  # [piece][option]
+Losses = Sequence[Sequence[float]]
+
+
+class _Front(NamedTuple):
+    """The options of one piece that are worth having: prices rise from zero and losses fall, both strictly."""
+
+    options: list[int]
+    prices: list[int]  # above the piece's cheapest
+    losses: list[float]
+
+
+def least_damage(prices: Prices, damages: Losses, budget: int) -> list[int]:
+    """Each piece's option. The cheapest options must fit in `budget`."""
+    fronts = _fronts(prices, damages)
+    room = budget - sum(map(min, prices))
+    if room >= sum(front.prices[-1] for front in fronts):
+        return [front.options[-1] for front in fronts]
+    table = _tabulate(fronts, room)
+    picks = _spend_remainder(fronts, _trace(table, len(table.losses) - 1), room)
+    return [front.options[pick] for front, pick in zip(fronts, picks, strict=True)]
+
+
+def least_price(prices: Prices, damages: Losses, limit: float) -> list[int]:
+    """Each piece's option, with a total damage of at most `limit`. The best options must meet it."""
+    # With damage as the price, the same solver comes within a rounding of the answer.
+    slack = limit - math.fsum(map(min, damages))
+    units = [[_in_units(damage - min(row), slack) for damage in row] for row in damages]
+    close = least_damage(units, prices, _DAMAGE_UNITS - 1)
+    # Then the table of prices up to that one settles it, exactly if prices are few enough steps.
+    fronts = _fronts(prices, damages)
+    table = _tabulate(fronts, int(total(prices, close)) - sum(map(min, prices)))
+    # The margin is for the table's order of addition; the exact sum has the last word below.
+    picks = _trace(table, int(np.argmax(table.losses <= limit * (1 + 1e-12))))
+    settled = [front.options[pick] for front, pick in zip(fronts, picks, strict=True)]
+    safest = [front.options[-1] for front in fronts]
+    passing = [choice for choice in (settled, close, safest) if total(damages, choice) <= limit]
+    return min(passing, key=lambda choice: total(prices, choice))
+
+
+def total(values: Losses, choice: Sequence[int]) -> float:
+    return math.fsum(row[option] for row, option in zip(values, choice, strict=True))
+
+
+def _in_units(damage: float, slack: float) -> int:
+    if damage == 0:
+        return 0
+    return _DAMAGE_UNITS if damage >= slack else max(1, math.ceil(damage / slack * _DAMAGE_UNITS))
+
+
+def _fronts(prices: Prices, losses: Losses) -> list[_Front]:
+    fronts = []
+    for price, loss in zip(prices, losses, strict=True):
+        kept: list[int] = []
+        for _, _, option in sorted(zip(price, loss, range(len(price)), strict=True)):
+            if not kept or loss[option] < loss[kept[-1]]:
+                kept.append(option)
+        fronts.append(_Front(kept, [price[i] - price[kept[0]] for i in kept], [loss[i] for i in kept]))
+    return fronts
+
+
+class _Table(NamedTuple):
+    losses: np.ndarray  # [steps + 1]: the least total loss within that many steps
+    picks: np.ndarray  # [pieces, steps + 1]: a piece's best pick when it and those before it share that many
+    costs: list[list[int]]  # prices in steps
+
+
+def _tabulate(fronts: list[_Front], room: int) -> _Table:
+    """Dynamic programming over at most STEPS steps, with prices rounded up so that every entry fits."""
+    # A step that divides every price rounds nothing, so the answer is then exact.
+    common = math.gcd(*(price for front in fronts for price in front.prices if price <= room)) or room + 1
+    step = common * max(1, -(-(room // common) // STEPS))
+    costs = [[-(-price // step) for price in front.prices] for front in fronts]
+    width = room // step + 1
+    losses = np.zeros(width)
+    widest = max((len(front.options) for front in fronts), default=1)
+    picks = np.zeros((len(fronts), width), np.min_scalar_type(widest))
+    for front, front_costs, front_picks in zip(fronts, costs, picks, strict=True):
+        before, losses = losses, losses + front.losses[0]
+        for pick, cost in enumerate(front_costs):
+            if 0 < cost < width:
+                candidate = before[: width - cost] + front.losses[pick]
+                np.putmask(front_picks[cost:], candidate < losses[cost:], pick)
+                np.minimum(losses[cost:], candidate, out=losses[cost:])
+    return _Table(losses, picks, costs)
+
+
+def _trace(table: _Table, steps: int) -> list[int]:
+    chosen = []
+    for costs, picks in zip(table.costs[::-1], table.picks[::-1], strict=True):
+        chosen.append(int(picks[steps]))
+        steps -= costs[chosen[-1]]
+    return chosen[::-1]
+
+
+def _spend_remainder(fronts: list[_Front], picks: list[int], room: int) -> list[int]:
+    """Rounding up strands as much as a step for each piece. Buy upgrades with it, best value first."""
+    owner = np.repeat(np.arange(len(fronts)), [len(front.prices) for front in fronts])  # [all options]
+    first = np.searchsorted(owner, np.arange(len(fronts)))  # [pieces]
+    prices = np.concatenate([front.prices for front in fronts])
+    losses = np.concatenate([front.losses for front in fronts])
+    held = first + picks
+    while True:
+        extra = prices - prices[held][owner]
+        affordable = np.flatnonzero((extra > 0) & (extra <= room - prices[held].sum()))
+        if not affordable.size:
+            return (held - first).tolist()
+        gain = losses[held[owner[affordable]]] - losses[affordable]
+        best = affordable[np.argmax(gain / extra[affordable])]
+        held[owner[best]] = best
