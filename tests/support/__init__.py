@@ -1,0 +1,1 @@
+"""Tiny models, and llama.cpp as an oracle."""
