@@ -1,0 +1,39 @@
+"""What the sweep asks of a value type."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+Fields = dict[str, Tensor]
+"""What is stored, before packing. A field with one entry for every k columns is [columns / k, rows]."""
+
+
+@dataclass(frozen=True)
+class Metric:
+    """The cost of an error in one row, factored for settling columns left to right.
+
+    Column j misses its target by r[j], which costs cost[j]·r[j]² and moves each later target k by −r[j]·feedback[j, k].
+    The sum is eᵀ·H·e for the row's error e, where H⁻¹ = feedbackᵀ·diag(1 / cost)·feedback.
+    """
+
+    feedback: Tensor  # [columns, columns], unit upper triangular
+    cost: Tensor  # [columns]
+
+    def __getitem__(self, span: slice) -> "Metric":
+        """The metric of a run of columns, when those before it are settled and those after it are free."""
+        return Metric(self.feedback[span, span], self.cost[span])
+
+
+class Code(Protocol):
+    """A set of values that a matrix may take. Matrices are [columns, rows] here, so that a column is contiguous."""
+
+    @property
+    def block(self) -> int:
+        """How many adjacent columns must be settled together."""
+
+    def settle(self, weights: Tensor, metric: Metric | None) -> Fields:
+        """The nearest stored values that it can find, for a whole number of blocks. No metric means plain distance."""
+
+    def decode(self, fields: Fields) -> Tensor:
+        """The float32 values, [columns, rows]."""

@@ -1,0 +1,98 @@
+"""ggml's block types as codes: which scales to try, and what the stored fields mean."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .base import Fields, Metric
+from .block_search import Shape, settle_blocks
+from .lanes import LANES
+from .threads import in_parallel
+
+ROUGH_TRIES = 8  # for a first look at each group, which sets its block's units
+Layout = Callable[..., list[np.ndarray]]
+
+
+@dataclass(frozen=True)
+class BlockCode:
+    """Fields: `levels` for each weight; float16 `scale` and `offset` for each block; and, where a block has several
+    groups, the integers `scales` and `offsets` that multiply them."""
+
+    name: str
+    shape: Shape
+    layout: Layout  # the fields, each [blocks, entries], as the byte columns of a block
+    tries: int = 32  # candidate scales for each group
+
+    @property
+    def block(self) -> int:
+        return self.shape.block
+
+    def settle(self, weights: Tensor, metric: Metric | None) -> Fields:
+        columns, rows = weights.shape
+        shape = self.shape
+        pull, cost = (metric.feedback.T, metric.cost) if metric else (torch.empty(0, 0), torch.ones(columns))
+        levels = torch.empty(columns, rows, dtype=torch.int8)
+        found = torch.empty(columns // shape.group * 4, rows)
+        problem = tuple(part.contiguous().numpy() for part in (weights, pull, cost))
+        tries = _candidates(shape, min(ROUGH_TRIES, self.tries)), _candidates(shape, self.tries)
+        in_parallel(settle_blocks, -(-rows // LANES), problem, shape, *tries, levels.numpy(), found.numpy())
+
+        fields = {"levels": levels}
+        for i, name in enumerate(["scale", "offset"][: 1 + shape.offset]):
+            value, unit = found[i::4], found[i + 2 :: 4]
+            if shape.group == shape.block:
+                fields[name] = value.half()
+            else:
+                fields[name] = unit[:: shape.block // shape.group].half()
+                fields[name + "s"] = (value / unit).nan_to_num().round().to(torch.int8)
+        return fields
+
+    def decode(self, fields: Fields) -> Tensor:
+        def per_group(name: str) -> Tensor:  # [groups, 1, rows]
+            value = fields[name].float()
+            if name + "s" in fields:
+                value = value.repeat_interleave(self.block // self.shape.group, 0) * fields[name + "s"]
+            return value[:, None]
+
+        values = fields["levels"].float().unflatten(0, (-1, self.shape.group)).mul_(per_group("scale"))
+        return (values.add_(per_group("offset")) if self.shape.offset else values).flatten(0, 1)
+
+    def pack(self, fields: Fields) -> np.ndarray:
+        """The bytes of a GGUF tensor, [rows, bytes a row]."""
+        columns, rows = fields["levels"].shape
+        blocks = rows * columns // self.block
+        parts = self.layout(**{name: field.T.contiguous().view(blocks, -1).numpy() for name, field in fields.items()})
+        return np.hstack([part.view(np.uint8) for part in parts]).reshape(rows, -1)
+
+
+@cache
+def _candidates(shape: Shape, count: int) -> np.ndarray:
+    """[count, 3]: the levels at which a group's two extremes land, and whether that is a step from the best so far.
+
+    Without an offset the extremes are zero and the weight of largest magnitude. The first candidate fits the range
+    exactly; most spread evenly from a looser grid to one that clips; the last few close in on the best.
+    """
+    spread = count - count // 8 * 2
+    index, step = np.arange(spread), np.arange(count - spread)
+    if shape.offset:
+        inward, outward = 0.04 * shape.high + 0.15, 0.8
+        where = index[:, None] * np.array([0.7548777, 0.5698403])  # the R2 sequence, which covers a square evenly
+        ends, gap = np.array([[shape.low, shape.high]]), spread**-0.5
+        angles = step // 2 * 2.39996 + step % 2 * np.pi  # opposite pairs, turning by the golden angle
+        directions = np.column_stack([np.sin(angles), np.cos(angles)])
+    else:
+        # Uneven levels are not symmetric, so the largest weight may do better at either end.
+        spacing, last = ((shape.high - shape.low) / 15, shape.high) if shape.curved else (1, shape.low)
+        inward, outward = -0.1 * shape.low + 0.15 * spacing, 1.5 * spacing
+        where = np.column_stack([0 * index, index / spread])
+        ends, gap = np.column_stack([0 * index, np.where(index % 2, last, shape.low)]), (1 + shape.curved) / spread
+        directions = np.column_stack([0 * step, (-1) ** step])
+    width = inward + outward
+    past = (where * width + inward) % width - inward
+    lengths = 0.75 * width * gap * 0.25 ** (step // 2 * 2 / max(len(step), 1))
+    moves = np.vstack([ends + np.where(ends > 0, past, -past), directions * lengths[:, None]])
+    return np.column_stack([moves, np.arange(count) >= spread]).astype(np.float32)

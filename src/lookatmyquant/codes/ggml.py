@@ -1,0 +1,102 @@
+"""ggml's types: each one's arithmetic, and the order of its bytes. Fields arrive as [blocks, entries]."""
+
+import numpy as np
+import torch
+from gguf.quants import IQ4_NL
+
+from .block_search import Shape
+from .blocks import BlockCode
+from .floats import FloatCode
+
+Array = np.ndarray
+
+
+def _bits(values: Array, first: int, width: int, stride: int) -> Array:
+    """Bits `first` to `first + width` of each value, packed so that values `stride` apart share a byte."""
+    parts = (values.view(np.uint8) >> first & (1 << width) - 1).reshape(len(values), -1, 8 // width, stride)
+    packed = parts[:, :, 0].copy()
+    for i in range(1, 8 // width):
+        packed |= parts[:, :, i] << i * width
+    return packed.reshape(len(values), -1)
+
+
+def _curve_index(levels: Array) -> Array:
+    table = np.searchsorted(IQ4_NL.kvalues, np.arange(256).astype(np.int8)).astype(np.uint8)
+    return table[levels.view(np.uint8)]
+
+
+def _six_bit_pairs(scales: Array, offsets: Array) -> list[Array]:
+    """Q4_K's and Q5_K's 12 bytes: groups 0 to 3 whole, under the top two bits of groups 4 to 7; then the rest."""
+    tops = [x[:, :4] | x[:, 4:] >> 4 << 6 for x in (scales, offsets)]
+    return [*tops, _bits(np.hstack([scales[:, 4:], offsets[:, 4:]]), 0, 4, 4)]
+
+
+def _q4_0(levels: Array, scale: Array) -> list[Array]:
+    return [scale, _bits(levels + 8, 0, 4, 16)]
+
+
+def _q4_1(levels: Array, scale: Array, offset: Array) -> list[Array]:
+    return [scale, offset, _bits(levels, 0, 4, 16)]
+
+
+def _q5_0(levels: Array, scale: Array) -> list[Array]:
+    return [scale, _bits(levels + 16, 4, 1, 1), _bits(levels + 16, 0, 4, 16)]
+
+
+def _q5_1(levels: Array, scale: Array, offset: Array) -> list[Array]:
+    return [scale, offset, _bits(levels, 4, 1, 1), _bits(levels, 0, 4, 16)]
+
+
+def _q8_0(levels: Array, scale: Array) -> list[Array]:
+    return [scale, levels]
+
+
+def _iq4_nl(levels: Array, scale: Array) -> list[Array]:
+    return [scale, _bits(_curve_index(levels), 0, 4, 16)]
+
+
+def _iq4_xs(levels: Array, scale: Array, scales: Array) -> list[Array]:
+    return [scale, _bits(scales + 32, 4, 2, 1), _bits(scales + 32, 0, 4, 1), _bits(_curve_index(levels), 0, 4, 16)]
+
+
+def _q2_k(levels: Array, scale: Array, scales: Array, offset: Array, offsets: Array) -> list[Array]:
+    return [scales | offsets << 4, _bits(levels, 0, 2, 32), scale, -offset]
+
+
+def _q3_k(levels: Array, scale: Array, scales: Array) -> list[Array]:
+    codes, scales = levels + 4, scales + 32
+    return [_bits(codes, 2, 1, 32), _bits(codes, 0, 2, 32), _bits(scales, 0, 4, 8), _bits(scales, 4, 2, 4), scale]
+
+
+def _q4_k(levels: Array, scale: Array, scales: Array, offset: Array, offsets: Array) -> list[Array]:
+    return [scale, -offset, *_six_bit_pairs(scales, offsets), _bits(levels, 0, 4, 32)]
+
+
+def _q5_k(levels: Array, scale: Array, scales: Array, offset: Array, offsets: Array) -> list[Array]:
+    return [scale, -offset, *_six_bit_pairs(scales, offsets), _bits(levels, 4, 1, 32), _bits(levels, 0, 4, 32)]
+
+
+def _q6_k(levels: Array, scale: Array, scales: Array) -> list[Array]:
+    return [_bits(levels + 32, 0, 4, 64), _bits(levels + 32, 4, 2, 32), scales, scale]
+
+
+GgmlCode = BlockCode | FloatCode
+
+_CODES: list[GgmlCode] = [
+    BlockCode("Q4_0", Shape(32, 32, -8, 7), _q4_0),
+    BlockCode("Q4_1", Shape(32, 32, 0, 15, offset=True), _q4_1),
+    BlockCode("Q5_0", Shape(32, 32, -16, 15), _q5_0),
+    BlockCode("Q5_1", Shape(32, 32, 0, 31, offset=True), _q5_1),
+    BlockCode("Q8_0", Shape(32, 32, -127, 127), _q8_0),  # llama.cpp's x86 kernels cannot negate −128
+    BlockCode("IQ4_NL", Shape(32, 32, -127, 113, curved=True), _iq4_nl),
+    BlockCode("IQ4_XS", Shape(256, 32, -127, 113, curved=True, multiples=(-32, 31)), _iq4_xs),
+    BlockCode("Q2_K", Shape(256, 16, 0, 3, offset=True, multiples=(0, 15)), _q2_k),
+    BlockCode("Q3_K", Shape(256, 16, -4, 3, multiples=(-32, 31)), _q3_k),
+    BlockCode("Q4_K", Shape(256, 32, 0, 15, offset=True, multiples=(0, 63)), _q4_k),
+    BlockCode("Q5_K", Shape(256, 32, 0, 31, offset=True, multiples=(0, 63)), _q5_k),
+    BlockCode("Q6_K", Shape(256, 16, -32, 31, multiples=(-128, 127)), _q6_k),
+    FloatCode("BF16", torch.bfloat16),
+    FloatCode("F16", torch.float16),
+    FloatCode("F32", torch.float32),
+]
+GGML = {code.name: code for code in _CODES}

@@ -1,0 +1,109 @@
+"""A numba type that holds one float32 for each of 64 rows, so that a kernel reads as scalar code and runs as SIMD.
+
+LLVM splits the vector to fit the processor's registers. Numbers mix freely with lanes in every operation.
+numba's cache does not watch this file: after changing it, touch the kernels' files.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+
+LANES = 64
+
+_FLOATS = ir.VectorType(ir.FloatType(), LANES)
+_INTEGERS = ir.VectorType(ir.IntType(32), LANES)
+_FUSE = ("contract",)  # a * b + c may become one instruction; nothing is reordered
+
+
+class LanesType(types.Type):
+    def __init__(self) -> None:
+        super().__init__("lanes")
+
+
+@register_model(LanesType)
+class _Model(models.PrimitiveModel):
+    def __init__(self, manager: Any, numba_type: LanesType) -> None:
+        super().__init__(manager, numba_type, _FLOATS)
+
+
+_lanes = LanesType()
+
+
+def _operation(emit: Callable[..., Any]) -> Callable[..., Any]:
+    """A kernel function of lanes and numbers, from `emit(builder, *vectors)`."""
+
+    def codegen(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        def vector(value: Any, kind: Any) -> Any:
+            if kind == _lanes:
+                return value
+            number = context.cast(builder, value, kind, types.float32)
+            first = builder.insert_element(_FLOATS(None), number, ir.IntType(32)(0))
+            return builder.shuffle_vector(first, first, _INTEGERS(None))
+
+        return emit(builder, *map(vector, arguments, signature.args))
+
+    typers = {
+        1: lambda _, a: (_lanes(a), codegen),
+        2: lambda _, a, b: (_lanes(a, b), codegen),
+        4: lambda _, a, b, c, d: (_lanes(a, b, c, d), codegen),
+    }
+    return intrinsic(typers[emit.__code__.co_argcount - 1])
+
+
+def _llvm(builder: Any, name: str, x: Any) -> Any:
+    kind = ir.FunctionType(_FLOATS, [_FLOATS])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{LANES}f32"), [x])
+
+
+splat = _operation(lambda _, x: x)
+rint = _operation(lambda b, x: _llvm(b, "rint", x))
+magnitude = _operation(lambda b, x: _llvm(b, "fabs", x))
+# The power of two at or below |x|: its exponent bits alone.
+binade = _operation(lambda b, x: b.bitcast(b.and_(b.bitcast(x, _INTEGERS), _INTEGERS(0x7F800000)), _FLOATS))
+# `yes` where x < y, else `no`. A NaN compares false, so `least` and `most` turn a NaN x into y.
+if_less = _operation(lambda b, x, y, yes, no: b.select(b.fcmp_ordered("<", x, y), yes, no))
+least = _operation(lambda b, x, y: b.select(b.fcmp_ordered("<", x, y), x, y))
+most = _operation(lambda b, x, y: b.select(b.fcmp_ordered(">", x, y), x, y))
+
+
+def _arithmetic(instruction: str, *operators: Callable[..., Any]) -> None:
+    apply = _operation(lambda b, x, y: getattr(b, instruction)(x, y, flags=_FUSE))
+    for symbol in operators:
+        overload(symbol)(lambda x, y: (lambda x, y: apply(x, y)) if _lanes in (x, y) else None)
+
+
+_arithmetic("fadd", operator.add, operator.iadd)
+_arithmetic("fsub", operator.sub, operator.isub)
+_arithmetic("fmul", operator.mul)
+_arithmetic("fdiv", operator.truediv)
+
+
+def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    tile = context.make_array(signature.args[0])(context, builder, arguments[0])
+    return builder.gep(builder.bitcast(tile.data, _FLOATS.as_pointer()), [arguments[1]], source_etype=_FLOATS)
+
+
+@intrinsic
+def load(_: Any, tile: Any, index: Any) -> Any:
+    """tile[index], for a contiguous float32 tile [n, LANES]."""
+
+    def codegen(context: Any, builder: Any, *call: Any) -> Any:
+        return builder.load(_address(context, builder, *call), align=4, typ=_FLOATS)
+
+    return _lanes(tile, types.intp), codegen
+
+
+@intrinsic
+def store(_: Any, tile: Any, index: Any, value: Any) -> Any:
+    """tile[index] = value."""
+
+    def codegen(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        builder.store(arguments[2], _address(context, builder, signature, arguments), align=4)
+        return context.get_dummy_value()
+
+    return types.void(tile, types.intp, _lanes), codegen

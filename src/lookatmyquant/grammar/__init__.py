@@ -1,0 +1,1 @@
+"""Quantization methods as programs of a few words."""

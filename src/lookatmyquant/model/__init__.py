@@ -1,0 +1,1 @@
+"""A transformers model as pieces and stages, run one layer at a time."""
