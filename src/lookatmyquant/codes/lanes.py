@@ -8,12 +8,17 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
-from numba import types
+from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
 LANES = 64
+Lanes = Any
+
+# For the parts of a kernel: always inlined, with no reference counts and no check for division by zero.
+inner: Callable[..., Any] = njit(error_model="numpy", forceinline=True, _nrt=False)
 
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _INTEGERS = ir.VectorType(ir.IntType(32), LANES)
@@ -107,3 +112,39 @@ def store(_: Any, tile: Any, index: Any, value: Any) -> Any:
         return context.get_dummy_value()
 
     return types.void(tile, types.intp, _lanes), codegen
+
+
+@intrinsic
+def load_repeated(_: Any, flat: Any, start: Any, shift: Any) -> Any:
+    """Lane i is flat[start + (i >> shift)], for a shift of 0 to 4, which is quick only where it is a constant.
+
+    `flat` is contiguous float32, with at least LANES numbers from `start` on.
+    """
+
+    def codegen(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+        address = builder.gep(data, [arguments[1]], source_etype=ir.FloatType())
+        result = plain = builder.load(builder.bitcast(address, _FLOATS.as_pointer()), align=4, typ=_FLOATS)
+        for n in range(1, 5):
+            repeated = builder.shuffle_vector(plain, plain, _INTEGERS([i >> n for i in range(LANES)]))
+            result = builder.select(builder.icmp_signed("==", arguments[2], arguments[2].type(n)), repeated, result)
+        return result
+
+    return _lanes(flat, types.intp, types.intp), codegen
+
+
+@njit
+def aligned(count: int) -> np.ndarray:
+    """[count, LANES] zeros on a cache line's boundary, where wide loads are twice as fast."""
+    spare = np.zeros((count + 1) * LANES, np.float32)
+    skip = np.int64(-np.int64(spare.ctypes.data) % 64 // 4)
+    return spare[skip : skip + count * LANES].reshape(count, LANES)
+
+
+@njit
+def copy_rows(source: np.ndarray, start: int, target: np.ndarray, place: int, count: int) -> None:
+    """target[:, place : place + count] = source[:, start : start + count], to move a tile in or out."""
+    for j in range(len(source)):
+        values, into = source[j, start:], target[j, place:]
+        for i in range(count):
+            into[i] = values[i]
