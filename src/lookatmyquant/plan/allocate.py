@@ -28,8 +28,11 @@ def make_plan(profile: Profile, budget: Budget, pins: Iterable[Pin] = ()) -> Pla
     damages = [[option.damage for option in menu] for menu in menus.values()]
     max_bytes = budget.max_bytes(layout)
     if max_bytes is not None:
-        _check_room(layout, budget, layout.fixed_bytes + sum(map(min, prices)), bool(pinned))
-        choice = least_damage(prices, damages, max_bytes - layout.fixed_bytes)
+        smallest = layout.fixed_bytes + sum(map(min, prices))
+        _check_room(layout, budget, smallest, bool(pinned))
+        # A stock file from another converter may describe itself in fewer bytes, so stay a little below ours.
+        margin = min(1024, max_bytes // 10_000, max_bytes - smallest) if budget.like else 0
+        choice = least_damage(prices, damages, max_bytes - margin - layout.fixed_bytes)
     else:
         assert budget.max_kl is not None
         _check_reachable(profile, budget.max_kl, math.fsum(map(min, damages)), bool(pinned))

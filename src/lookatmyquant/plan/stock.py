@@ -99,7 +99,9 @@ def _stock_type(tensor: Tensor, layout: Layout, rules: list[str], tied: bool) ->
     # llama.cpp takes any grouped model of 80 layers for Llama 70B, and spares its small V.
     if role == "v" and layout.layers == 80 and layout.query_groups > 1 and wanted in ("Q3_K", "Q4_K"):
         wanted = wanted if rules[0].startswith(("IQ1", "IQ2")) else "Q5_K"
-    return wanted if tensor.fits(wanted) else _fallback(tensor, "Q6_K" if role == "head" else wanted)
+    if role == "head" and not tensor.fits(wanted):
+        wanted = "Q8_0"
+    return wanted if tensor.fits(wanted) else _fallback(tensor, wanted)
 
 
 def _whereabouts(layer: int, layout: Layout) -> list[str]:

@@ -1,0 +1,134 @@
+"""Stock layouts against llama-quantize itself."""
+
+import re
+import subprocess
+
+import gguf
+import numpy as np
+import pytest
+from support.tiny import save_model
+
+from lookatmyquant.errors import InputError
+from lookatmyquant.formats.write import convert, gguf_layout
+from lookatmyquant.model.source import open_source
+from lookatmyquant.plan import RECIPES, Tensor, stock_bytes, stock_types
+
+HEADS = 12
+REPORT_LINE = re.compile(r"\] (\S+) +- \[.*type = +(\w+), size = .*?(?:\((\w+)\))?$", re.MULTILINE)
+
+
+def finish(writer):
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def write_zeros(layout, path):
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_block_count(layout.layers)
+    writer.add_context_length(64)
+    writer.add_embedding_length(HEADS * 64)
+    writer.add_feed_forward_length(256)
+    writer.add_head_count(HEADS)
+    writer.add_head_count_kv(HEADS // layout.query_groups)
+    writer.add_layer_norm_rms_eps(1e-5)
+    for tensor in layout.tensors:
+        # A type depends on the length of the rows and not on their number, so two keep the file small.
+        shape = (2, tensor.shape[-1])[-len(tensor.shape) :]
+        writer.add_tensor(tensor.name, np.zeros(shape, np.float32 if tensor.fixed else np.float16))
+    finish(writer)
+    return path
+
+
+def write_importance(layout, path):
+    writer = gguf.GGUFWriter(path, "imatrix")
+    writer.add_array("imatrix.datasets", ["ones"])
+    writer.add_uint32("imatrix.chunk_count", 1)
+    writer.add_uint32("imatrix.chunk_size", 512)
+    for piece in layout.pieces:
+        writer.add_tensor(f"{piece.name}.in_sum2", np.ones((1, piece.shape[-1]), np.float32))
+        writer.add_tensor(f"{piece.name}.counts", np.ones((1, 1), np.float32))
+    finish(writer)
+    return path
+
+
+def assert_types_match(layout, llama_cpp, folder):
+    model, importance = write_zeros(layout, folder / "model.gguf"), write_importance(layout, folder / "importance.gguf")
+    for recipe in RECIPES:
+        arguments = ("llama-quantize", "--dry-run", "--imatrix", importance, model, recipe)
+        try:
+            ours = stock_types(layout, recipe)
+        except InputError:
+            with pytest.raises(AssertionError, match="no tensor type fallback"):
+                llama_cpp(*arguments)
+        else:
+            report = REPORT_LINE.findall(llama_cpp(*arguments))
+            assert ours == {name: (new or old).upper() for name, old, new in report}, recipe
+
+
+@pytest.mark.parametrize(
+    ("layers", "width", "hidden", "groups", "tied"),
+    [
+        (32, 256, 512, 4, False),
+        (30, 256, 512, 3, True),
+        (35, 256, 512, 1, False),
+        (3, 256, 512, 4, True),
+        (30, 576, 1536, 3, True),
+        (32, 960, 2560, 4, False),
+        (18, 384, 640, 1, False),
+        (16, 256, 80, 1, True),
+        (8, 80, 256, 1, False),
+        (80, 256, 512, 4, False),
+        (80, 256, 512, 3, True),
+        (80, 384, 512, 3, True),
+        (80, 256, 512, 1, False),
+    ],
+)
+def test_every_recipe_has_llama_cpps_types(make_layout, llama_cpp, tmp_path, layers, width, hidden, groups, tied):
+    layout = make_layout(layers=layers, width=width, hidden=hidden, groups=groups, tied=tied)
+    assert_types_match(layout, llama_cpp, tmp_path)
+
+
+def test_tensors_beyond_the_llama_set(make_layout, llama_cpp, tmp_path):
+    layout = make_layout(layers=16, groups=4)
+    kept = [t.model_copy(update={"name": t.name.replace("attn_v", "attn_qkv")}) for t in layout.tensors]
+    extras = [
+        Tensor(name="rope_freqs.weight", sources=(), shape=(32,), fixed="F32"),
+        Tensor(name="position_embd.weight", sources=(), shape=(64, 256), fixed="F32"),
+        Tensor(name="blk.0.attn_q.bias", sources=(), shape=(256,), fixed="F32"),
+        Tensor(name="blk.0.ssm_alpha.weight", sources=(), shape=(4, 256)),
+    ]
+    layout = layout.model_copy(update={"tensors": (*kept, *extras)})
+    assert_types_match(layout, llama_cpp, tmp_path)
+
+
+def test_the_recipes_are_those_that_llama_quantize_lists(llama_cpp):
+    with pytest.raises(AssertionError):  # help is a failing exit; the fixture still handles a missing program
+        llama_cpp("llama-quantize", "--help")
+    usage = subprocess.run(["llama-quantize", "--help"], capture_output=True, encoding="utf-8").stdout
+    listed = re.findall(r"^ +(?:\d+ +or +)?([A-Z]\w+) +:", usage, re.MULTILINE)
+    assert set(listed) == set(RECIPES)
+
+
+def test_smollm2_sizes(make_layout):
+    """The sizes of llama-quantize's files of SmolLM2-135M-Instruct are ours plus one header."""
+    layout = make_layout(layers=30, width=576, hidden=1536, vocabulary=49152, groups=3)
+    sizes = {"Q2_K": 88_201_760, "IQ4_XS": 90_897_440, "Q4_K_M": 105_454_112, "Q6_K": 138_382_880}
+    assert len({size - stock_bytes(layout, recipe) for recipe, size in sizes.items()}) == 1
+
+
+@pytest.mark.parametrize(("width", "tied"), [(256, True), (96, False)])
+def test_sizes_of_real_files(llama_cpp, tmp_path, width, tied):
+    settings = {"hidden_size": width, "intermediate_size": 256, "tie_word_embeddings": tied, "vocab_size": 4096}
+    source = open_source(save_model(tmp_path / "model", **settings))
+    layout = gguf_layout(source, [name for name, shape in source.shapes.items() if len(shape) == 2])
+    model, out = tmp_path / "model.gguf", tmp_path / "out.gguf"
+    convert(source, model)
+    importance = write_importance(layout, tmp_path / "importance.gguf")
+    # The codebooks of the smallest IQ types take seconds to set up; the test of types covers them.
+    for recipe in ("TQ2_0", "Q2_K", "Q3_K_L", "IQ4_XS", "Q4_K_M", "Q5_1", "Q8_0", "BF16", "F32", "COPY"):
+        for options in ((), ("--imatrix", importance)):
+            llama_cpp("llama-quantize", *options, model, out, recipe, 1)
+            # Those keys take a few hundred bytes, which is under 0.1% of any file over half a megabyte.
+            assert 0 <= out.stat().st_size - stock_bytes(layout, recipe) <= (500 if options else 0), recipe
