@@ -58,6 +58,9 @@ def gguf_contents(source: Source) -> Contents:
             f"Use a model of one of these types: {', '.join(FAMILIES)}."
         )
     family = FAMILIES[config.model_type](config)
+    for key, value in family.metadata.items():
+        if isinstance(value, int | float) and not 0 <= value < 2**32:
+            raise InputError(f"The config of {source.name} gives {key.split('.')[-1]} as {value}. Correct config.json.")
     architecture = gguf.MODEL_ARCH_NAMES[family.architecture]
     metadata: Metadata = {
         Keys.General.ARCHITECTURE: architecture,

@@ -18,6 +18,8 @@ def llama(config: Any) -> Family:
     if config.hidden_act not in ("silu", "swish"):
         raise InputError(f"llama.cpp runs Llama models with SiLU, not {config.hidden_act!r}. Use another model.")
     rope, heads, kv_heads = config.rope_parameters, config.num_attention_heads, config.num_key_value_heads
+    if heads % kv_heads or config.head_dim % 2:
+        raise InputError("config.json needs an even head_dim, and key-value heads that divide the heads. Correct it.")
     # llama.cpp attends to every position, which matches a sliding window only while the context fits inside it.
     window = config.sliding_window if config.model_type == "mistral" else None
     metadata: Metadata = {
@@ -53,6 +55,8 @@ def _rope_scaling(rope: dict[str, Any]) -> Metadata:
         )
     if kind in ("default", "llama3"):
         return {}
+    if not isinstance(rope["factor"], int | float) or rope["factor"] < 1:
+        raise InputError(f"The rope scaling {rope} needs a factor of at least 1. Set it in config.json.")
     scaling: Metadata = {Keys.Rope.SCALING_TYPE: kind, Keys.Rope.SCALING_FACTOR: float(rope["factor"])}
     if kind == "yarn":
         if changed := [key for key, value in YARN_FIXED.items() if rope.get(key) not in (None, value)]:

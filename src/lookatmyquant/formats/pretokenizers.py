@@ -31,6 +31,7 @@ PRETOKENIZERS: dict[str, tuple[tuple[str, ...], bool]] = {
     "qwen35": ((rf"{_SUFFIX}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}",), False),
     "tekken": ((_by_case("", _DIGIT),), True),
     "gpt-4o": ((_by_case(f"{_SUFFIX}?", _THREE_DIGITS),), False),
+    "deepseek-coder": ((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[一-龥\u0800-一가-\ud7ff]+", _DIGIT), False),
 }
 
 

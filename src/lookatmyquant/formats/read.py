@@ -23,7 +23,7 @@ def read_weights(path: Path, source: Source) -> Iterator[tuple[str, torch.Tensor
     slots = {slot.name: slot for slot in contents.slots if slot.parameter}
     if OUTPUT in header.entries:
         slots.setdefault(OUTPUT, Slot(OUTPUT, (HEAD,), slots[EMBEDDING].shape))
-    if header.metadata.get(Keys.Split.LLM_KV_SPLIT_COUNT, 0) not in (0, 1):
+    if str(header.metadata.get(Keys.Split.LLM_KV_SPLIT_COUNT, 0)) not in ("0", "1"):
         raise InputError(f"{path} is one part of a split file. Join the parts with `llama-gguf-split --merge`.")
     if reason := _other_tensors(header, contents, slots) or _other_vocabulary(header, contents):
         raise InputError(f"{path} is not a file of {source.name}: {reason}. Name the model that it was made from.")
@@ -36,9 +36,11 @@ def read_weights(path: Path, source: Source) -> Iterator[tuple[str, torch.Tensor
 
 
 def _other_tensors(header: Header, contents: Contents, slots: dict[str, Slot]) -> str | None:
-    theirs, ours = (str(m.get(Keys.General.ARCHITECTURE)) for m in (header.metadata, contents.metadata))
-    if theirs != ours:
-        return f"its architecture is {theirs[:80]!r}, not {ours!r}"
+    heads = Keys.Attention.HEAD_COUNT.format(arch=contents.metadata[Keys.General.ARCHITECTURE])  # sets the row order
+    for key in (Keys.General.ARCHITECTURE, heads):
+        theirs, ours = str(header.metadata.get(key)), str(contents.metadata[key])
+        if theirs != ours:
+            return f"its {key} is {theirs[:80]!r}, not {ours!r}"
     for name, slot in slots.items():
         if name not in header.entries:
             return f"it has no {name}"

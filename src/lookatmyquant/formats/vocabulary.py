@@ -14,6 +14,7 @@ from .pretokenizers import identify, steps, unsupported
 KEY = Keys.Tokenizer
 SPACE = "▁"  # SentencePiece's
 BYTES = frozenset(f"<0x{byte:02X}>" for byte in range(256))
+LEADING_SPACE = {"type": "Replace", "pattern": {"Regex": rf"\A{SPACE}"}, "content": 2 * SPACE}  # as llama.cpp does
 NEVER = -1e9  # the score of a token that no merge makes
 
 
@@ -41,14 +42,29 @@ def _tokens(tokenizer: dict[str, Any], rows: int) -> tuple[list[str], np.ndarray
     for text, row in model["vocab"].items():
         tokens[row] = text
         types[row] = TokenType.BYTE if model["byte_fallback"] and text in BYTES else TokenType.NORMAL
+    whole = {model["vocab"][text] for step in steps(tokenizer["pre_tokenizer"]) for text in _kept_whole(step, model)}
     for added in tokenizer["added_tokens"]:
         tokens[added["id"]] = added["content"]
-        # llama.cpp hides control tokens in its output, and prints user-defined ones.
-        kind = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
-        types[added["id"]] = TokenType.UNKNOWN if added["content"] == model["unk_token"] else kind
+        if added["special"]:  # llama.cpp leaves these out of what it prints
+            types[added["id"]] = TokenType.UNKNOWN if added["content"] == model["unk_token"] else TokenType.CONTROL
+        else:
+            whole.add(added["id"])
+    for row in whole:
+        # A user-defined token is printed as it is spelt, which would show SentencePiece's mark in place of a space.
+        if types[row] == TokenType.UNUSED or (types[row] == TokenType.NORMAL and SPACE not in tokens[row]):
+            types[row] = TokenType.USER_DEFINED
     if len(set(tokens)) < rows:
         raise unsupported("two of its tokens have the same text")
     return tokens, types
+
+
+def _kept_whole(step: dict[str, Any], model: dict[str, Any]) -> list[str]:
+    """The tokens that this step sets apart, if it is how transformers handles SentencePiece's user-defined pieces."""
+    if step["type"] != "Split" or step["behavior"] != "Isolated" or not model["byte_fallback"]:
+        return []
+    choices = re.findall(r"(?:\\.|[^|\\])+", step["pattern"].get("Regex", ""), re.DOTALL)
+    texts = [re.sub(r"\\(.)", r"\1", choice, flags=re.DOTALL) for choice in choices]
+    return texts if all(text in model["vocab"] for text in texts) else []
 
 
 def _byte_level(tokenizer: dict[str, Any]) -> Metadata:
@@ -78,7 +94,7 @@ def _adds_space(tokenizer: dict[str, Any]) -> bool:
             renames = True
         elif step["type"] == "Metaspace" and step["replacement"] == SPACE and not step["split"]:
             adds, renames = adds or step["prepend_scheme"] != "never", True
-        else:
+        elif step != LEADING_SPACE and not _kept_whole(step, tokenizer["model"]):
             raise unsupported(f"it has a {step['type']} step")
     if not renames:
         raise unsupported("it does not mark spaces as SentencePiece does")

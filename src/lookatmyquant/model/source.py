@@ -7,7 +7,7 @@ import math
 import os
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -26,14 +26,15 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerF
 
 from ..errors import InputError
 from ..files import read_text
+from ..progress import say
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 SETTINGS = ("config.json", "generation_config.json")
-VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+CARD = "README.md"
+OLD_VOCABULARY = ("tokenizer.model", "vocab.json", "merges.txt")  # read only where there is no tokenizer.json
 TOKENIZER = (
-    *VOCABULARIES,
-    "merges.txt",
+    "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
@@ -45,7 +46,7 @@ HEAD = "lm_head.weight"
 BUFFERS = (".inv_freq", ".attn.bias", ".attn.masked_bias")  # saved by old versions of transformers, and never read
 
 MAX_TEXT_BYTES = 256 * 2**20  # the largest real tokenizer.json is about 35 MB
-MAX_LAYERS = 1024
+LIMITS = {"num_hidden_layers": 1024, "vocab_size": 2**22}
 
 
 @dataclass(eq=False)
@@ -64,11 +65,11 @@ class Source:
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerFast:
-        if not any((self.folder / name).is_file() for name in VOCABULARIES):
+        if not any((self.folder / name).is_file() for name in ("tokenizer.json", *OLD_VOCABULARY)):
             raise InputError(f"{self.name} has no tokenizer. Add its tokenizer.json or tokenizer.model.")
         with tempfile.TemporaryDirectory() as scratch:
             # A clean copy, because transformers cannot read a file that starts with a byte-order mark.
-            for name, content in self._contents(TOKENIZER):
+            for name, content in self._contents(self._tokenizer_files):
                 Path(scratch, name).parent.mkdir(exist_ok=True)
                 Path(scratch, name).write_bytes(content)
             tokenizer = _load_tokenizer(Path(scratch), self)
@@ -91,7 +92,7 @@ class Source:
     @cached_property
     def card(self) -> dict[str, Any]:
         """The fields at the top of README.md, such as the licence."""
-        path = self.folder / "README.md"
+        path = self.folder / CARD
         text = read_text(path, MAX_TEXT_BYTES) if path.is_file() else ""
         header = re.match(r"---[ \t]*\n(.*?\n)---", text.lstrip(), re.DOTALL)
         try:
@@ -107,7 +108,8 @@ class Source:
         def tensor_hash(name: str) -> str:
             return hashlib.sha256(self._stored[name].read().flatten().view(torch.uint8).numpy().data).hexdigest()
 
-        parts = {name: hashlib.sha256(content).hexdigest() for name, content in self._contents(SETTINGS + TOKENIZER)}
+        files = self._contents(SETTINGS + self._tokenizer_files)
+        parts = {name: hashlib.sha256(content).hexdigest() for name, content in files}
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
             parts.update(zip(self._stored, pool.map(tensor_hash, self._stored), strict=True))
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
@@ -137,6 +139,10 @@ class Source:
         found = {key: entry for path in _weight_files(self) for key, entry in _list_tensors(path).items()}
         return _match_parameters(found, self)
 
+    @property
+    def _tokenizer_files(self) -> tuple[str, ...]:
+        return TOKENIZER if (self.folder / "tokenizer.json").is_file() else TOKENIZER + OLD_VOCABULARY
+
     def _contents(self, patterns: tuple[str, ...]) -> Iterator[tuple[str, bytes]]:
         for pattern in patterns:
             for path in sorted(self.folder.glob(pattern)):
@@ -154,9 +160,7 @@ def open_source(model: str | os.PathLike[str], revision: str | None = None) -> S
     elif os.path.exists(local):  # noqa: PTH110
         raise InputError(f"{given} is a file. Give the folder that holds config.json and the safetensors weights.")
     elif isinstance(model, str) and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", given):
-        with _from_hub(given), disable_progress_bars():
-            small_files = [*SETTINGS, *TOKENIZER, "README.md", INDEX]
-            folder = Path(hub.snapshot_download(given, revision=revision, allow_patterns=small_files))
+        folder = _fetch_all_but_weights(given, revision)
         name, commit = given, folder.name
     else:
         raise InputError(f"There is no folder {given!r}. Give a model's folder, or a hub id such as owner/name.")
@@ -166,11 +170,23 @@ def open_source(model: str | os.PathLike[str], revision: str | None = None) -> S
     return source
 
 
+def _fetch_all_but_weights(model: str, revision: str | None) -> Path:
+    needed = [*SETTINGS, *TOKENIZER, INDEX]
+    with _from_hub(model), disable_progress_bars():
+        try:
+            folder = hub.snapshot_download(model, revision=revision, allow_patterns=[*needed, *OLD_VOCABULARY, CARD])
+        except hub_errors.IncompleteSnapshotError:  # offline, with what transformers cached, which is not all of them
+            folder = hub.snapshot_download(model, revision=revision, allow_patterns=needed, local_files_only=True)
+            if not Path(folder, CARD).is_file():
+                say(f"The hub cannot be reached and the card of {model} is not cached, so its licence is left out.")
+    return Path(folder)
+
+
 def _read_config(folder: Path, name: str) -> tuple[PreTrainedConfig, dict[str, tuple[int, ...]]]:
     """The config, and the shapes of the parameters that it describes."""
     if not (folder / "config.json").is_file():
         raise InputError(f"{name} has no config.json. Give a whole transformers model, not an adapter or a GGUF.")
-    fields = _read_json(folder / "config.json")
+    fields = _read_json(folder / "config.json", _without_kernels)
     kind = str(fields.get("model_type"))
     if fields.get("quantization_config") or fields.get("quantization"):
         raise InputError(f"{name} is already quantized. Give the 16-bit model that it was made from.")
@@ -185,8 +201,9 @@ def _read_config(folder: Path, name: str) -> tuple[PreTrainedConfig, dict[str, t
         raise InputError(f"{name} is a {kind} model, not one that generates text. Use a causal language model.")
     try:
         with _quiet(), torch.device("meta"):
-            if not 0 < fields.get("num_hidden_layers", 1) <= MAX_LAYERS:
-                raise ValueError(f"num_hidden_layers must be from 1 to {MAX_LAYERS}")
+            for field, limit in LIMITS.items():
+                if not 0 < fields.get(field, 1) <= limit:
+                    raise ValueError(f"{field} must be from 1 to {limit}")
             config = transformers.CONFIG_MAPPING[kind].from_dict(fields)
             skeleton = _model_class(config)(copy.deepcopy(config))
     except Exception as error:  # a bad value surfaces as whatever error it causes inside transformers
@@ -194,18 +211,28 @@ def _read_config(folder: Path, name: str) -> tuple[PreTrainedConfig, dict[str, t
     return config, {key: tuple(parameter.shape) for key, parameter in skeleton.named_parameters()}
 
 
+def _without_kernels(fields: dict[str, Any]) -> dict[str, Any]:
+    """A config can name an attention kernel, which transformers would fetch from the hub and run."""
+    return {key: value for key, value in fields.items() if "_implementation" not in key}
+
+
 def _model_class(config: PreTrainedConfig) -> Any:
     return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
 
 
 def _load_tokenizer(folder: Path, source: Source) -> PreTrainedTokenizerFast:
-    # AutoTokenizer rebuilds the pipeline from the class that the config names, and so loses steps of tokenizer.json
-    # (SmolLM2's splitting of digits, for one). The generic class runs the file as the model was trained with it.
+    # AutoTokenizer rebuilds the pipeline from the class that the config names, and so loses parts of the files
+    # (SmolLM2's splitting of digits, the order of Llama 2's merges). The generic class runs them as they were trained.
     try:
         with _quiet():
-            if (folder / "tokenizer.json").is_file():
+            if (folder / "tokenizer.json").is_file() or (folder / "tokenizer.model").is_file():
                 return PreTrainedTokenizerFast.from_pretrained(folder)
-            return transformers.AutoTokenizer.from_pretrained(folder, config=source.config, trust_remote_code=False)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                folder, config=source.config, trust_remote_code=False
+            )
+            if not isinstance(tokenizer, PreTrainedTokenizerFast):
+                raise TypeError(f"{type(tokenizer).__name__} is not supported without a tokenizer.json")
+            return tokenizer
     except Exception as error:  # the tokenizers library raises plain Exception
         raise InputError(f"Cannot load the tokenizer of {source.name} ({_brief(error)}). Restore its files.") from error
 
@@ -279,10 +306,10 @@ def _no_weights(model: str) -> InputError:
     )
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def _read_json(path: Path, clean: Callable[[dict[str, Any]], Any] | None = None) -> dict[str, Any]:
     text = read_text(path, MAX_TEXT_BYTES)
     try:
-        fields = json.loads(text)
+        fields = json.loads(text, object_hook=clean)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON ({_brief(error)}). Correct it or download it again.") from error
     if not isinstance(fields, dict):
@@ -297,7 +324,8 @@ def _brief(error: Exception) -> str:
 @contextmanager
 def _safetensors(path: Path) -> Iterator[Any]:
     try:
-        with safe_open(path, framework="pt") as file:
+        # Not mapped: each mapping reserves the whole file's size, which Windows charges for as if it were memory.
+        with safe_open(path, framework="pt", backend="pread") as file:
             yield file
     except (SafetensorError, OSError) as error:
         raise InputError(f"{path} is damaged or cut short ({_brief(error)}). Download it again.") from error
