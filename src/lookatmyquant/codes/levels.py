@@ -50,7 +50,7 @@ def lloyd_max(bits: int) -> Levels:
     if bits not in range(1, 9):
         raise InputError(f"Lloyd–Max codes have 1 to 8 bits, not {bits}.")
     count = 2 ** (bits - 1)  # the positive half
-    # Many levels lie with the density of a Gaussian of variance 3. From there Newton's method needs five steps.
+    # Many levels lie with the density of a Gaussian of variance 3. Newton's method starts from there.
     levels = 3**0.5 * torch.special.ndtri(0.5 + (torch.arange(count, dtype=torch.float64) + 0.5) / (2 * count))
     to_edges = (torch.eye(count + 1, count) + torch.eye(count + 1, count).roll(1, 0)).double() / 2
     to_edges[[0, -1]] = 0  # the outer edges stay at 0 and (as good as) infinity
