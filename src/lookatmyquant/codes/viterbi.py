@@ -57,13 +57,13 @@ def _forward(search: Search, targets: Array, bits: int) -> None:
 def _backward(search: Search, targets: Array, tail: int, bits: int) -> None:
     """Fill in the states of the cheapest path that ends in `tail`."""
     for t in range(len(targets) - 1, -1, -1):
-        best = np.int64(2**62)
+        best = 2**62
         for top in range(1 << bits):
             state = top * search.tails + tail
             miss = search.table[np.uint64(state)] - targets[t]
             cost = search.costs[np.uint64(t * search.stride + (state >> bits))] + miss * miss
             # Costs sort as their bits do, so one integer minimum chooses, with no branch to mispredict.
-            best = min(best, np.int64(np.float32(cost).view(np.uint32)) << 16 | state)
+            best = min(best, int(np.int64(np.float32(cost).view(np.uint32))) << 16 | state)
         search.states[t] = best & 0xFFFF
         tail = (best & 0xFFFF) >> bits
 
