@@ -4,23 +4,34 @@ Each candidate scale is judged by really settling the group with error feedback,
 way later weights round. Rows are independent, so 64 of them run in the lanes of one vector.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 from gguf.quants import IQ4_NL
 from numba import njit
 
-from .lanes import LANES, binade, if_less, least, load, magnitude, most, rint, splat, store
+from .lanes import (
+    LANES,
+    Lanes,
+    aligned,
+    binade,
+    copy_rows,
+    if_less,
+    inner,
+    least,
+    load,
+    magnitude,
+    most,
+    rint,
+    splat,
+    store,
+)
 
-Lanes = Any
 Array = np.ndarray
 Problem = tuple[Array, Array, Array]  # weights [columns, rows], and a Tile's pull and cost
 
 HALF_MAX = 65504.0
 _CURVE = tuple(float(level) for level in IQ4_NL.kvalues)
-
-_inner: Callable[..., Any] = njit(error_model="numpy", forceinline=True, _nrt=False)
 
 
 class Shape(NamedTuple):
@@ -35,14 +46,14 @@ class Shape(NamedTuple):
     multiples: tuple[int, int] = (1, 1)  # range of the groups' integers
 
 
-@_inner
+@inner
 def _half(x: Lanes) -> Lanes:
     """The nearest finite float16."""
     quantum = most(binade(x) * 2.0**-10, 2.0**-24)
     return least(most(rint(x / quantum) * quantum, -HALF_MAX), HALF_MAX)
 
 
-@_inner
+@inner
 def _level(x: Lanes, shape: Shape) -> Lanes:
     if not shape.curved:
         return rint(least(most(x, shape.low), shape.high))
@@ -52,7 +63,7 @@ def _level(x: Lanes, shape: Shape) -> Lanes:
     return level
 
 
-@_inner
+@inner
 def _storable(x: Lanes, unit: Lanes, shape: Shape) -> Lanes:
     """The nearest scale or offset that a group can store: a float16, or a multiple of its block's `unit`."""
     if shape.group == shape.block:
@@ -70,7 +81,7 @@ class Tile(NamedTuple):
     cost: Array  # [columns]
 
 
-@_inner
+@inner
 def _settle_group(tile: Tile, start: int, scale: Lanes, offset: Lanes, shape: Shape) -> Lanes:
     """Round a group's columns in turn, leaving their levels and misses in the tile. Returns the cost."""
     inverse, total = 1.0 / scale, splat(0.0)
@@ -86,7 +97,7 @@ def _settle_group(tile: Tile, start: int, scale: Lanes, offset: Lanes, shape: Sh
     return total
 
 
-@_inner
+@inner
 def _search(tile: Tile, start: int, unit: Lanes, offset_unit: Lanes, tries: Array, shape: Shape, stored: bool) -> Any:
     """A group's best scale and offset among `tries`, as they can be stored or else unrounded."""
     bottom = top = load(tile.targets, start)
@@ -115,7 +126,7 @@ def _search(tile: Tile, start: int, unit: Lanes, offset_unit: Lanes, tries: Arra
     return best_scale, best_offset
 
 
-@_inner
+@inner
 def _units(tile: Tile, start: int, tries: Array, shape: Shape) -> Any:
     """A block's float16 scale and offset, such that its most demanding groups get the largest multiple."""
     peak, deepest = splat(0.0), splat(0.0)
@@ -126,7 +137,7 @@ def _units(tile: Tile, start: int, tries: Array, shape: Shape) -> Any:
     return _half_outward(peak / largest), _half_outward(deepest / largest)
 
 
-@_inner
+@inner
 def _half_outward(x: Lanes) -> Lanes:
     """A float16 that is not nearer zero than x by more than rounding, even where x is too small for one."""
     return _half(x + if_less(x, 0.0, -(2.0**-25), 2.0**-25))
@@ -156,33 +167,17 @@ def _settle_tile(tile: Tile, shape: Shape, rough: Array, tries: Array, out: Arra
         store(out, row + 3, offset_unit)
 
 
-@njit
-def _aligned(count: int) -> Array:
-    """[count, LANES] zeros on a cache line's boundary, where wide loads are twice as fast."""
-    spare = np.zeros((count + 1) * LANES, np.float32)
-    skip = np.int64(-np.int64(spare.ctypes.data) % 64 // 4)
-    return spare[skip : skip + count * LANES].reshape(count, LANES)
-
-
-@njit
-def _copy(source: Array, start: int, target: Array, place: int, count: int) -> None:
-    for j in range(len(source)):
-        values, into = source[j, start:], target[j, place:]
-        for i in range(count):
-            into[i] = values[i]
-
-
 @njit(nogil=True, cache=True)
 def settle_blocks(
     first: int, last: int, problem: Problem, shape: Shape, rough: Array, tries: Array, levels: Array, scales: Array
 ) -> None:
     """Fill int8 `levels` [columns, rows] and `scales` [groups · 4, rows], for tiles of rows `first` to `last`."""
     weights, pull, cost = problem
-    tile = Tile(_aligned(len(weights)), _aligned(shape.group), _aligned(shape.group), pull, cost)
-    out = _aligned(len(scales))
+    tile = Tile(aligned(len(weights)), aligned(shape.group), aligned(shape.group), pull, cost)
+    out = aligned(len(scales))
     for row in range(first * LANES, last * LANES, LANES):
         count = min(LANES, weights.shape[1] - row)
-        _copy(weights, row, tile.targets, 0, count)
+        copy_rows(weights, row, tile.targets, 0, count)
         _settle_tile(tile, shape, rough, tries, out)
-        _copy(tile.targets, 0, levels, row, count)
-        _copy(out, 0, scales, row, count)
+        copy_rows(tile.targets, 0, levels, row, count)
+        copy_rows(out, 0, scales, row, count)

@@ -1,11 +1,37 @@
 """From H = Σ x·xᵀ to the metric that the sweep rounds in: column order, damping and the triangular factor."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from ..codes.base import Metric
+
+GGML_RUNS = (256, 32, 16)  # an order that keeps these together suits every ggml type, so all share one factor
+DAMPINGS = (2.0, 0.5, 0.125, 0.03, 0.008)
+WORTHWHILE = 0.98  # less damping must cut the held-out error to this share, since other text differs still more
+
+
+@dataclass(frozen=True)
+class Curvature:
+    """An estimate of H for one stage, which remembers its factors because the stage's matrices all use them."""
+
+    h: Tensor  # [columns, columns]
+    damping: float
+    _sorted: dict[tuple[int, ...], tuple[Tensor, Metric]] = field(default_factory=dict, repr=False)
+
+    def sorted_metric(self, keep: tuple[int, ...] = GGML_RUNS) -> tuple[Tensor, Metric]:
+        """The columns by falling importance, and the metric in that order."""
+        if keep not in self._sorted:
+            order = importance_order(self.h.diagonal(), keep)
+            self._sorted[keep] = order, factor(damped(self.h[order][:, order], self.damping))
+        return self._sorted[keep]
+
+    def solve(self, rows: Tensor) -> Tensor:
+        """rows·H⁻¹, with H damped."""
+        order, metric = self.sorted_metric()
+        return ((rows[:, order] @ metric.feedback.T / metric.cost) @ metric.feedback)[:, order.argsort()]
 
 
 def importance_order(importance: Tensor, keep: Sequence[int] = ()) -> Tensor:
@@ -21,7 +47,7 @@ def importance_order(importance: Tensor, keep: Sequence[int] = ()) -> Tensor:
 def damped(h: Tensor, damping: float) -> Tensor:
     """H + damping·(its diagonal + the diagonal's mean) / 2: a shrunken estimate that holds up on unseen text."""
     result = h.clone()
-    result.diagonal().add_(damping * (h.diagonal() + h.diagonal().mean()) / 2)
+    result.diagonal().add_(damping * (h.diagonal() + (h.diagonal().mean() or 1)) / 2)
     return result
 
 
@@ -31,3 +57,28 @@ def factor(h: Tensor) -> Metric:
     pivots = upper.diagonal()
     identity = torch.eye(len(h), dtype=h.dtype)
     return Metric(torch.linalg.solve_triangular(upper / pivots, identity, upper=True, unitriangular=True), pivots**2)
+
+
+def choose_damping(h: Tensor, held_out: Tensor) -> float:
+    """The damping at which error feedback leaves the least error on `held_out` inputs, [tokens, columns].
+
+    Rounding misses are close to white noise, and the sweep turns them into errors by misses·feedback. That takes
+    one triangular solve to imitate, with no need to encode anything.
+    """
+    order = importance_order(h.diagonal(), GGML_RUNS).flip(0)
+    h, back = h[order][:, order], order.argsort()
+    misses = torch.randn(64, len(h), generator=torch.Generator().manual_seed(0))
+    best, least = DAMPINGS[0], torch.inf
+    for damping in DAMPINGS:
+        lower, failed = torch.linalg.cholesky_ex(damped(h, damping))
+        errors = torch.linalg.solve_triangular(lower, misses * lower.diagonal(), upper=False, left=False)
+        error = (held_out @ errors[:, back].T.to(held_out.dtype)).float().square().sum().item()
+        if failed or not error < WORTHWHILE * least:
+            break
+        best, least = damping, error
+    return best
+
+
+def with_lookup(h: Tensor, share: float) -> Tensor:
+    """A tied table is read as the head and looked up by row, so its H is the head's plus a multiple of the identity."""
+    return h + share * h.diagonal().mean() * torch.eye(len(h))

@@ -1,6 +1,6 @@
 """A transformers model taken apart into what comes before its layers, the layers, and what comes after."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,9 +10,11 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from ..codes.matmul import linear
 from .attention import use_fast_attention
 
 BATCH_TOKENS = 1024  # enough for fast products, few enough that activations stay in cache
+LOGIT_BYTES = 30 * 2**20  # allocators reuse blocks up to about this size, and map fresh pages for larger ones
 
 
 def fastest_dtype() -> torch.dtype:
@@ -34,6 +36,9 @@ class Stack:
     def __init__(self, model: PreTrainedModel) -> None:
         use_fast_attention(model)
         self.model: Any = model
+        for module in model.modules():
+            if isinstance(module, nn.Linear):
+                module.forward = partial(_linear, module)  # type: ignore[method-assign]
         depth = model.config.num_hidden_layers
         self.layers = next(m for m in model.modules() if isinstance(m, nn.ModuleList) and len(m) == depth)
 
@@ -45,10 +50,37 @@ class Stack:
         arguments, options = batch.calls[layer]
         return replace(batch, hidden=self.layers[layer](batch.hidden, *arguments, **options))
 
-    def leave(self, batch: Batch) -> Tensor:
-        """The logits, [windows, length, vocabulary], for the last layer's output."""
-        with self._layers_replaced(lambda *_, **__: batch.hidden):
-            return self.model(batch.tokens, use_cache=False).logits
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[tokens, vocabulary], for the last layer's output, [tokens, width]."""
+        with self._layers_replaced(lambda *_, **__: hidden[None]):
+            return self.model(torch.zeros(1, len(hidden), dtype=torch.long), use_cache=False).logits[0]
+
+    def head_inputs(self, hidden: Tensor) -> Tensor:
+        """What the head reads, [tokens, width], for the last layer's output."""
+        seen: list[Tensor] = []
+
+        def record(_: object, inputs: Tensor) -> Tensor:
+            seen.append(inputs)
+            return inputs
+
+        with intercepted({self.model.get_output_embeddings(): record}):
+            self.logits(hidden.flatten(0, -2))
+        return seen[0][0]
+
+    @contextmanager
+    def substituted(self, weights: Mapping[str, Tensor]) -> Iterator[None]:
+        """Within the block, the model has these weights in place of its own."""
+        with ExitStack() as undo:
+            for name, weight in weights.items():
+                parameter = self.model.get_parameter(name)
+                undo.callback(setattr, parameter, "data", parameter.data)
+                parameter.data = weight.to(parameter.dtype)
+            yield
+
+    def chunks(self, hidden: Tensor) -> tuple[Tensor, ...]:
+        """The last layer's output as [tokens, width] pieces whose logits are small enough to hold."""
+        tokens = LOGIT_BYTES // (self.model.config.vocab_size * hidden.element_size())
+        return hidden.flatten(0, -2).split(max(64, tokens // 64 * 64))
 
     def _enter(self, tokens: Tensor) -> Batch:
         seen = []
@@ -63,6 +95,10 @@ class Stack:
 
     def _layers_replaced(self, forward: Callable[..., Tensor]) -> Any:
         return intercepted(dict.fromkeys(self.layers, lambda _, *arguments, **options: forward(*arguments, **options)))
+
+
+def _linear(module: nn.Linear, x: Tensor) -> Tensor:
+    return linear(x, module.weight, module.bias)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Finding a model's pieces and stages by running it once."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -20,17 +21,30 @@ class Stage:
     linears: dict[str, nn.Linear]  # by the name of the weight
     stream: nn.Module | None  # if the stage's output is added to the residual stream, a module that read it just before
 
+    @property
+    def name(self) -> str:
+        return next(iter(self.linears))
+
+    @property
+    def kind(self) -> str:
+        """What this stage is called in every layer."""
+        return re.sub(r"\.\d+\.", ".*.", self.name, count=1)
+
 
 @dataclass(frozen=True)
 class Trace:
     table: str  # name of the embedding's weight
-    head: str  # name of the head's weight; the table's if they are tied
+    head: Stage  # its weight has the table's name if they are tied
     stages: list[list[Stage]]  # each layer's, in the order that they run
+
+    @property
+    def tied(self) -> bool:
+        return self.table == self.head.name
 
     @property
     def pieces(self) -> list[str]:
         matrices = [name for layer in self.stages for stage in layer for name in stage.linears]
-        return list(dict.fromkeys([self.table, *matrices, self.head]))
+        return list(dict.fromkeys([self.table, *matrices, self.head.name]))
 
 
 @dataclass(frozen=True)
@@ -59,7 +73,7 @@ def trace(stack: Stack) -> Trace:
             batch = stack.run(index, batch)
         stages.append(_stages(calls, batch.hidden, names))
     table, head = stack.model.get_input_embeddings(), stack.model.get_output_embeddings()
-    return Trace(names[table.weight], names[head.weight], stages)
+    return Trace(names[table.weight], Stage({names[head.weight]: head}, None), stages)
 
 
 def _stages(calls: list[_Call], output: Tensor, names: dict[Tensor, str]) -> list[Stage]:
