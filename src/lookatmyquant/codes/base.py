@@ -1,8 +1,9 @@
-"""What the sweep asks of a value type."""
+"""What the sweep, a scale and a file each ask of a value type."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
+import numpy as np
 from torch import Tensor
 
 Fields = dict[str, Tensor]
@@ -17,7 +18,7 @@ class Metric:
     The sum is eᵀ·H·e for the row's error e, where H⁻¹ = feedbackᵀ·diag(1 / cost)·feedback.
     """
 
-    feedback: Tensor  # [columns, columns], unit upper triangular
+    feedback: Tensor  # [columns, columns], unit upper triangular; empty where columns are weighed but pass nothing on
     cost: Tensor  # [columns]
 
     def __getitem__(self, span: slice) -> "Metric":
@@ -37,3 +38,29 @@ class Code(Protocol):
 
     def decode(self, fields: Fields) -> Tensor:
         """The float32 values, [columns, rows]."""
+
+
+class Storable(Code, Protocol):
+    """A code that a file can hold."""
+
+    def stored_bytes(self, fields: Fields) -> int:
+        """How long `pack`'s result is."""
+
+    def pack(self, fields: Fields) -> np.ndarray:
+        """Flat uint8."""
+
+    def unpack(self, data: np.ndarray, columns: int, rows: int) -> Tensor:
+        """The float32 values, [columns, rows], of what `pack` gave. Damaged data raises ValueError or IndexError."""
+
+
+@runtime_checkable
+class Scalable(Protocol):
+    """A code with no scale of its own, and what a scale needs to know about it."""
+
+    @property
+    def extent(self) -> tuple[float, float]:
+        """Its lowest and highest value."""
+
+    @property
+    def spread(self) -> float:
+        """The standard deviation of the Gaussian that it suits best."""

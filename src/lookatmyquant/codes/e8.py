@@ -19,6 +19,7 @@ from ..errors import InputError
 from .base import Fields, Metric
 from .feedback import Array, close_block, floats, open_block, pull_of
 from .lanes import LANES, Lanes, aligned, copy_rows, if_less, inner, least, load, magnitude, splat, store
+from .packing import BitFields
 from .threads import in_parallel
 
 # By bits a weight: each stage's field, the bits of an entry, and the scale that suits a unit Gaussian.
@@ -31,10 +32,13 @@ STAGES = {
 
 
 @dataclass(frozen=True)
-class E8:
+class E8(BitFields):
     """Fields: `points`, an entry of the codebook for every 8 columns; and above 2 bits, `residuals`, another."""
 
     bits: int = 2
+    columns_an_entry = 8
+    extent = (-2.75, 2.75)
+    spread = 1.0
 
     def __post_init__(self) -> None:
         if self.bits not in STAGES:

@@ -1,32 +1,35 @@
-"""A finite set of levels, and the best such set for a unit Gaussian (Max, 1960; Lloyd, 1982)."""
+"""Finite sets of levels: any set, the integers, and the best set for a unit Gaussian (Max, 1960; Lloyd, 1982)."""
 
+import math
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 
 import torch
 from torch import Tensor
 
 from ..errors import InputError
 from .base import Fields, Metric
+from .packing import BitFields
 from .scalar import settle_columns
 
-MOST_LEVELS = 256
+MOST_LEVELS = 256  # unevenly spaced, since rounding looks at each
 
 
 @dataclass(frozen=True)
-class Levels:
+class Levels(BitFields):
     """Field: `levels`, the place in `values` of each weight."""
 
     values: tuple[float, ...]
+    most = MOST_LEVELS
 
     def __post_init__(self) -> None:
-        if not 2 <= len(self.values) <= MOST_LEVELS:
-            raise InputError(f"A set of levels needs 2 to {MOST_LEVELS} values, not {len(self.values)}.")
-        if not (self._table.isfinite().all() and (self._table.diff() > 0).all()):
+        if not 2 <= len(self.values) <= self.most:
+            raise InputError(f"A set of levels needs 2 to {self.most} values, not {len(self.values)}.")
+        if not (self.table.isfinite().all() and (self.table.diff() > 0).all()):
             raise InputError("Levels must be finite and distinct in float32. List them from lowest to highest.")
 
-    @property
-    def _table(self) -> Tensor:
+    @cached_property
+    def table(self) -> Tensor:
         return torch.tensor(self.values, dtype=torch.float32)
 
     @property
@@ -37,11 +40,37 @@ class Levels:
     def widths(self) -> dict[str, int]:
         return {"levels": (len(self.values) - 1).bit_length()}
 
+    @property
+    def extent(self) -> tuple[float, float]:
+        return self.values[0], self.values[-1]
+
+    @cached_property
+    def spread(self) -> float:
+        quantiles = torch.special.ndtri((torch.arange(4096) + 0.5) / 4096)[:, None]
+        widest = round(16 * math.log2(self.values[-1] - self.values[0]))
+        spreads = 2 ** (torch.arange(widest - 64, widest)[None] / 16)
+        found = self.decode(self.settle(quantiles * spreads, None)) / spreads
+        return spreads[0, (found - quantiles).square().sum(0).argmin()].item()
+
     def settle(self, weights: Tensor, metric: Metric | None) -> Fields:
-        return {"levels": settle_columns(weights, metric, self._table)}
+        return {"levels": settle_columns(weights, metric, self.table)}
 
     def decode(self, fields: Fields) -> Tensor:
-        return self._table[fields["levels"].int()]
+        return self.table[fields["levels"].int()]
+
+
+class Integers(Levels):
+    """Consecutive integers, which need no table."""
+
+    most = 2**16
+
+    def decode(self, fields: Fields) -> Tensor:
+        return fields["levels"].float().add_(self.values[0])
+
+
+@cache
+def signed_integers(bits: int) -> Integers:
+    return Integers(tuple(range(-(2 ** (bits - 1)), 2 ** (bits - 1))))
 
 
 @cache

@@ -19,6 +19,7 @@ from ..errors import InputError
 from .base import Fields, Metric
 from .feedback import floats, pull_of
 from .lanes import LANES
+from .packing import BitFields
 from .threads import in_parallel
 from .viterbi import RUN, settle_runs
 
@@ -27,11 +28,13 @@ SPREAD = {1: 0.88, 2: 1.01, 3: 1.07, 4: 1.11}  # the table's standard deviation 
 
 
 @dataclass(frozen=True)
-class Trellis:
+class Trellis(BitFields):
     """Field: `steps`, the bits that each weight shifts in."""
 
     bits: int
     state_bits: int = 12
+    extent = (-3.0, 3.0)  # a few states lie further out
+    spread = 1.0
 
     def __post_init__(self) -> None:
         if self.bits not in range(1, 5):

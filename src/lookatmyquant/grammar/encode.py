@@ -1,42 +1,103 @@
-"""Running a GGUF option on one matrix."""
+"""Running a program on one matrix."""
 
-from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from ..codes.base import Fields
-from ..codes.blocks import BlockCode
-from ..codes.ggml import GGML, GgmlCode
+from ..codes.ggml import GGML
+from ..errors import InputError
+from .control import check_names
 from .curvature import Curvature
-from .sweep import sweep, unsorted
+from .inputs import Inputs, Summing, Sums
+from .network import Matrix, Network
+from .nodes import Product
+from .rounding import finished
+from .text import parse
+from .word import Word, make
+
+Encoded = Product
+BATCH_TOKENS = 4096
 
 
-@dataclass(frozen=True)
-class Encoded:
-    code: GgmlCode
-    fields: Fields
+def needs_data(program: Word) -> bool:
+    return any(word.name == "fit_to" and word["data"] != "weights" for word in program.within())
 
-    def dense(self) -> Tensor:
-        """float32 [rows, columns]."""
-        return self.code.decode(self.fields).T
 
-    def packed(self) -> np.ndarray:
-        """uint8 [rows, bytes a row]."""
-        return self.code.pack(self.fields)
+def quantize_matrix(weight: Tensor | np.ndarray, inputs: Tensor | np.ndarray | None, program: str | Word) -> Tensor:
+    """The float32 result of a program on `weight` [rows, columns]. `inputs` is [..., columns], or None for no data."""
+    program, weight = parse(program), _numbers(weight, "weight")
+    if weight.ndim != 2:
+        raise InputError(f"The weight must be [rows, columns], not {list(weight.shape)}.")
+    check_names(program, ["weight"], ("names",))
+    seen = {}
+    if inputs is not None:
+        x = _numbers(inputs, "inputs")
+        if x.shape[-1:] != weight.shape[1:]:
+            raise InputError(f"The inputs must be [..., {weight.shape[1]}] to suit the weight, not {list(x.shape)}.")
+        seen = dict.fromkeys(("original", "changed"), Inputs(lambda: _summed(x.reshape(-1, x.shape[-1]))))
+    elif needs_data(program):
+        raise InputError(f"{program} is fitted to data. Give inputs, [tokens, {weight.shape[1]}].")
+    # The matrix reads a gain of ones, so that a scale has somewhere to be folded.
+    gain = Matrix(("one", "in"), torch.ones(1, weight.shape[1]), gain=True)
+    matrices = program(
+        Network({"gain": gain, "weight": Matrix(("in", "out"), weight.T, seen=seen)}, ("weight",))
+    ).matrices
+    return checked(finished(matrices["weight"]).dense() * matrices["gain"].values, "the matrix").contiguous()
+
+
+def checked(dense: Tensor, name: str) -> Tensor:
+    if not _finite(dense):
+        raise InputError(f"The program leaves NaN or infinity in {name}. Use wider scales, or more damping.")
+    return dense
 
 
 def encode(
     program: str, weight: Tensor, curvature: Curvature | None, tries: int, cross: Tensor | None = None
 ) -> Encoded:
-    """`cross` is Σ (wanted output − weight·x)·xᵀ, [rows, columns], over the inputs x that H was summed on."""
-    code, weight = GGML[program], weight.float()
-    if not isinstance(code, BlockCode):
-        return Encoded(code, code.settle(weight.T, None))
-    code = replace(code, tries=tries)
-    if curvature is None:
-        return Encoded(code, code.settle(weight.T, None))
-    if cross is not None:
-        weight = weight + curvature.solve(cross)
-    order, metric = curvature.sorted_metric()
-    return Encoded(code, unsorted(sweep(weight.T[order], metric, code), order))
+    """One of the compiler's GGUF options.
+
+    `cross` is Σ (wanted output − weight·x)·xᵀ, [rows, columns], over the inputs x that H was summed on.
+    """
+    matrix = Matrix(("in", "out"), weight.float().T, seen={"changed": _Measured(curvature, cross)} if curvature else {})
+    network = _option(program, tries, curvature is not None)(Network({"weight": matrix}, ("weight",)))
+    return finished(network.matrices["weight"])
+
+
+@lru_cache(maxsize=8 * len(GGML))
+def _option(name: str, tries: int, calibrated: bool) -> Word:
+    return make(name, tries, calibrated)
+
+
+class _Measured(Inputs):
+    """Inputs that the compiler has summed already, and chosen a damping for."""
+
+    def __init__(self, curvature: Curvature, cross: Tensor | None) -> None:
+        self.curvature, self._cross = curvature, cross
+
+    def cross(self, weights: Tensor) -> Tensor | None:
+        return self._cross
+
+
+def _summed(x: Tensor) -> Sums:
+    summing = Summing(x.shape[1], len(x))
+    for batch in x.split(BATCH_TOKENS):
+        summing.add(batch)
+    return summing.sums()
+
+
+def _numbers(value: object, what: str) -> Tensor:
+    if isinstance(value, np.ndarray) and value.dtype.kind in "fiu":
+        with np.errstate(over="ignore"):
+            value = torch.from_numpy(np.array(value, np.float32, order="C"))
+    if not isinstance(value, Tensor) or value.is_complex() or value.layout != torch.strided or not value.numel():
+        raise InputError(f"The {what} must be a torch or numpy array of real numbers, and not empty.")
+    value = value.detach().to("cpu", torch.float32)
+    if not _finite(value):
+        raise InputError(f"There is NaN or infinity in the {what}, taken as float32. Check where they came from.")
+    return value
+
+
+def _finite(values: Tensor) -> bool:
+    return bool(values.amax().isfinite() and values.amin().isfinite())  # a NaN spreads to both

@@ -1,0 +1,105 @@
+"""What a stage's matrices read, summed up for the words that are fitted to data."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, cached_property
+
+import torch
+from torch import Tensor
+
+from ..codes.base import Metric
+from ..codes.matmul import product
+from ..errors import InputError
+from .curvature import Curvature, damped, importance_order
+from .triangular import factor
+
+SAMPLE = 512  # tokens are sampled at a stride that leaves at least this many
+SHRINKAGE = 0.25  # damping, as `curvature.damped` does it, where no held-out text has chosen one
+
+Change = Callable[[Tensor], Tensor]
+"""A linear map of the first axis of [columns, anything]."""
+
+
+@dataclass(frozen=True)
+class Sums:
+    h: Tensor  # Σ x·xᵀ, [columns, columns]
+    magnitude: Tensor  # the mean of |x|, [columns]
+    sample: Tensor  # [columns, tokens]
+
+
+class Summing:
+    """Gathers the Sums of `tokens` inputs, which arrive in order, a batch at a time."""
+
+    def __init__(self, columns: int, tokens: int) -> None:
+        self._h, self._magnitude = torch.zeros(columns, columns), torch.zeros(columns)
+        self._stride, self._seen = max(1, tokens // SAMPLE), 0
+        self._samples: list[Tensor] = []
+
+    def add(self, x: Tensor) -> None:
+        """x is [tokens, columns]."""
+        # H is symmetric, so the quarter below the diagonal is copied at the end.
+        half = x.shape[1] // 2
+        self._h[:half] += product(x[:, :half].T, x)
+        self._h[half:, half:] += product(x[:, half:].T, x[:, half:])
+        self._magnitude += torch.linalg.vector_norm(x, ord=1, dim=0)
+        self._samples.append(x[-self._seen % self._stride :: self._stride].clone())
+        self._seen += len(x)
+
+    def sums(self) -> Sums:
+        if not self._h.diagonal().sum().isfinite():
+            raise InputError("The squares of the inputs do not fit in float32. Check the inputs, or scale them down.")
+        half = len(self._h) // 2
+        self._h[half:, :half] = self._h[:half, half:].T
+        return Sums(self._h, self._magnitude / self._seen, torch.cat(self._samples).T)
+
+
+class Inputs:
+    """Nothing is computed until a word asks, and then only once for all of the stage's matrices.
+
+    `drift` gives Σ (the original model's x − x)·xᵀ, where these inputs come from a model that has been changed.
+    """
+
+    def __init__(self, gather: Callable[[], Sums], drift: Callable[[], Tensor] | None = None) -> None:
+        self._gather, self._drift = gather, drift
+        self._metrics: dict[object, tuple[Tensor | None, Metric]] = {}
+
+    @cached_property
+    def sums(self) -> Sums:
+        return self._gather()
+
+    @cached_property
+    def curvature(self) -> Curvature:
+        return Curvature(self.sums.h, SHRINKAGE)
+
+    def cross(self, weights: Tensor) -> Tensor | None:
+        """Σ (wanted output − weight·x)·xᵀ, [rows, columns], for `weights` [columns, rows]."""
+        return product(weights.T, self._drift()) if self._drift else None
+
+    def order(self, keep: tuple[int, ...] | None) -> Tensor | None:
+        return None if keep is None else importance_order(self.curvature.h.diagonal(), keep)
+
+    def metric(self, keep: tuple[int, ...] | None, damping: float | None) -> tuple[Tensor | None, Metric]:
+        """The order, and the metric in it. `damping` is a share of H's mean diagonal; None is the curvature's own."""
+        if damping is None and keep is not None:
+            return self.curvature.sorted_metric(keep)
+        if (keep, damping) not in self._metrics:
+            h, order = self.curvature.h, self.order(keep)
+            h = h if order is None else h.index_select(0, order).index_select(1, order)
+            h = damped(h, self.curvature.damping if damping is None else 0)
+            h.diagonal().add_((damping or 0) * (h.diagonal().mean() or 1))
+            self._metrics[keep, damping] = order, factor(h)
+        return self._metrics[keep, damping]
+
+    def through(self, change: Change, diagonal: bool = False) -> "Inputs":
+        """The inputs in another basis. Unless the change is `diagonal`, their magnitude is taken from the sample."""
+
+        def both_sides(square: Tensor) -> Tensor:
+            return change(change(square).T).T
+
+        def gather() -> Sums:
+            sample = change(self.sums.sample)
+            magnitude = change(self.sums.magnitude[:, None])[:, 0].abs() if diagonal else sample.abs().mean(1)
+            return Sums(both_sides(self.sums.h), magnitude, sample)
+
+        drift = self._drift
+        return Inputs(gather, cache(lambda: both_sides(drift())) if drift else None)

@@ -1,0 +1,97 @@
+"""Restricting one matrix to a type: in order, on a grid, and with error feedback, as far as each was asked for."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..codes.base import Fields, Metric, Scalable
+from ..codes.float_formats import WideFloat
+from ..codes.levels import Levels
+from ..codes.packing import GgmlBlocks
+from ..codes.sparse import Sparse
+from ..errors import InputError
+from .grid import Grid
+from .inputs import Inputs
+from .network import Matrix
+from .nodes import Link, Node, Product, node_of
+from .sweep import sweep, unsorted
+from .types import floats, integers
+from .word import Word
+
+
+def restricted(matrix: Matrix, type: Word, inputs: Inputs | None, feedback: tuple[int, float | None] | None) -> Matrix:
+    """`feedback` is a sweep's span and damping."""
+    weights = matrix.values
+    if isinstance(type.value, Sparse) and type["stored"] is None:
+        type = type.changed(stored=matrix.floats)
+    _check(matrix, type)
+    order, metric = _metric(matrix, type, inputs, feedback)
+    if order is not None:
+        weights = weights.contiguous().index_select(0, order)
+    grid = Grid(matrix.rule, type, weights, matrix.group) if matrix.rule else None
+    fields = _settled(weights, type, grid, metric, feedback[0] if feedback else None)
+    nodes = [Node(Link("codes"), type, (weights.shape[0], weights.shape[1]), fields), *(grid.nodes() if grid else [])]
+    if order is not None:
+        nodes = _put_back(nodes, order, matrix.keep or ())
+    return replace(matrix, core=nodes[0], outer=(*nodes[1:], *matrix.outer), group=None, rule=None, keep=None)
+
+
+def finished(matrix: Matrix) -> Product:
+    """What would be stored if the program ended here."""
+    if not isinstance(matrix.core, Node):
+        matrix = restricted(replace(matrix, keep=None), floats(matrix.floats), None, None)
+    assert isinstance(matrix.core, Node)
+    return Product((matrix.core, *matrix.outer))
+
+
+def _check(matrix: Matrix, type: Word) -> None:
+    code, columns = type.value, len(matrix.values)
+    if matrix.rule and not isinstance(code, Scalable):
+        raise InputError(f"{type.name} takes no scale. Remove the scale before it.")
+    if not matrix.rule and isinstance(code, Scalable) and not isinstance(code, WideFloat):
+        raise InputError(f"{type} needs a scale. Put one before restrict, such as scale('range') or scale('rms').")
+    if columns % code.block:
+        raise InputError(f"{type} needs a multiple of {code.block} columns, not {columns}. Choose another type.")
+
+
+def _metric(
+    matrix: Matrix, type: Word, inputs: Inputs | None, feedback: tuple[int, float | None] | None
+) -> tuple[Tensor | None, Metric | None]:
+    if inputs is None:
+        if matrix.keep is not None:
+            raise InputError("order needs data until the matrix is restricted. Remove the fit_to('weights') after it.")
+        return None, None
+    if feedback:
+        try:
+            return inputs.metric(matrix.keep, feedback[1])
+        except torch.linalg.LinAlgError:
+            raise InputError("H is singular. Raise the sweep's damping, or give more varied inputs.") from None
+    order = inputs.order(matrix.keep)
+    if not isinstance(type.value, Sparse | GgmlBlocks):  # the others have one nearest value, whatever a column weighs
+        return order, None
+    cost = inputs.curvature.h.diagonal()
+    return order, Metric(torch.empty(0, 0), cost if order is None else cost[order])
+
+
+def _settled(weights: Tensor, type: Word, grid: Grid | None, metric: Metric | None, span: int | None) -> Fields:
+    code = type.value
+    if metric is None or span is None:
+        return (grid.code(slice(0, len(weights))) if grid else code).settle(weights, metric)
+    span += -span % code.block
+    if grid and grid.span(span) % code.block:
+        raise InputError(f"To sweep {type}, groups must be a multiple of {code.block} columns, not {grid.group}.")
+    return sweep(weights, metric, grid.reached, grid.span(span)) if grid else sweep(weights, metric, code, span)
+
+
+def _put_back(nodes: list[Node], order: Tensor, keep: tuple[int, ...]) -> list[Node]:
+    """Nodes in the columns' own order if nothing that they share was split up; otherwise the order is stored too."""
+    code, columns = nodes[0].code, len(order)
+    runs = {code.block, *(node.link.group for node in nodes)} - {1, columns}
+    if isinstance(code, GgmlBlocks):
+        runs.add(code.code.shape.group)
+    movable = isinstance(code, Levels | WideFloat | Sparse | GgmlBlocks)  # others code a run of columns as one
+    if movable and all(run in keep and columns % run == 0 for run in runs):
+        return [replace(node, fields=unsorted(node.fields, order)) for node in nodes]
+    bits = max(1, (columns - 1).bit_length())
+    return [*nodes, node_of(order[:, None].float() - 2 ** (bits - 1), integers(bits), Link("order"))]
