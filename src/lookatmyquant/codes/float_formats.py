@@ -53,13 +53,13 @@ def _small(exponent_bits: int, mantissa_bits: int, largest: float) -> SmallFloat
     return SmallFloat((*(-x for x in reversed(positive)), 0.0, *positive), least)
 
 
-WIDE = {
+WIDE: dict[Wide, WideFloat] = {
     "f32": WideFloat("f32", torch.float32),
     "bf16": WideFloat("bf16", torch.bfloat16),
     "f16": WideFloat("f16", torch.float16),
 }
 FLOATS: dict[str, WideFloat | SmallFloat] = {
-    **WIDE,
+    **{code.name: code for code in WIDE.values()},
     "e5m2": _small(5, 2, 57344),
     "e4m3": _small(4, 3, 448),
     "e3m2": _small(3, 2, 28),

@@ -18,7 +18,8 @@ def packed_size(count: int, width: int) -> int:
 
 def pack_bits(values: np.ndarray, width: int) -> np.ndarray:
     """Flat uint8 that holds each of `values` in `width` bits, which is 16 at most."""
-    flat, bits = values.astype(np.uint8 if width <= 8 else np.uint16).ravel(), np.empty((values.size, width), np.uint8)
+    flat: np.ndarray = values.astype(np.uint8 if width <= 8 else np.uint16).ravel()
+    bits = np.empty((values.size, width), np.uint8)
     for bit in range(width):
         bits[:, bit] = flat >> bit & 1
     return np.packbits(bits, bitorder="little")
@@ -28,7 +29,7 @@ def unpack_bits(data: np.ndarray, count: int, width: int) -> np.ndarray:
     if len(data) != packed_size(count, width):
         raise ValueError(f"{count} entries of {width} bits do not take {len(data)} bytes")
     bits = np.unpackbits(data, count=count * width, bitorder="little").reshape(count, width)
-    values = np.zeros(count, np.uint8 if width <= 8 else np.int32)
+    values: np.ndarray = np.zeros(count, np.uint8 if width <= 8 else np.int32)
     for bit in range(width):
         values |= bits[:, bit].astype(values.dtype) << bit
     return values

@@ -20,6 +20,7 @@ from .nodes import IN
 from .word import WORDS, Program, Word, of_kind, term, verb
 
 MOST_OPTIONS = 64
+MISPLACED = "each('point', ...) needs a whole model, and only fit_to may come before it."
 Name = Annotated[str, Field(min_length=1, max_length=200)]
 Names = Name | Annotated[tuple[Name, ...], Field(max_length=64)]
 Options = (
@@ -73,7 +74,7 @@ def on(network: Network, names: Names, steps: Program, but: Names = ()) -> Netwo
 def each(network: Network, place: Literal["joint", "point"], steps: Program) -> Network:
     """Run `steps` at each stage that has a neighbour to fold a scale into, or at each point of the residual stream."""
     if place == "point":  # a whole model's first pass takes these off the front of the program
-        raise InputError("each('point', ...) needs a whole model, and only fit_to may come before it or around it.")
+        raise InputError(MISPLACED)
     stages = [names for names in network.stages() if network.writers(network.matrices[names[0]].indices[IN])]
     if network.stream or (network.focus and not stages):
         raise InputError(f"each('joint', ...) finds nothing to fold into before {', '.join(network.focus)}.")
@@ -104,6 +105,8 @@ def search(
     options = among.value if isinstance(among, Word) else among
     if any(word.name == "search" for program in [*options, then or options[0]] for word in program.within()):
         raise InputError("A search cannot hold another. Put them one after the other.")
+    if network.stream:
+        raise InputError("search cannot run inside each('point', ...). Put it afterwards.")
     if per == "group":
         return network.mapped(lambda matrix: _best_by_group(network, matrix, options, then))
     for names in network.stages():
@@ -117,11 +120,13 @@ def search(
 def matching(names: Iterable[str], patterns: str | tuple[str, ...]) -> list[str]:
     patterns = (patterns,) if isinstance(patterns, str) else patterns
     ends = [f"*.{pattern.lower().removesuffix('.weight')}" for pattern in patterns]
-    return [name for name in names if any(fnmatchcase(f".{name.lower()}".removesuffix(".weight"), e) for e in ends)]
+    return [name for name in names if any(fnmatchcase("." + name.lower().removesuffix(".weight"), e) for e in ends)]
 
 
 def check_names(program: Word, names: list[str], arguments: tuple[str, ...] = ("names", "but")) -> None:
     """Refuse an `on` that names none of the matrices that the program will meet."""
+    if any(word.name == "each" and word["place"] == "point" for word in program.within()):
+        raise InputError(MISPLACED)  # the names inside it are of other matrices
     short = list(dict.fromkeys(name.removesuffix(".weight").rpartition(".")[2] for name in names))
     for patterns in (word[argument] for word in program.within() if word.name == "on" for argument in arguments):
         for pattern in [patterns] if isinstance(patterns, str) else patterns:

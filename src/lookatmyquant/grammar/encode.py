@@ -42,9 +42,9 @@ def quantize_matrix(weight: Tensor | np.ndarray, inputs: Tensor | np.ndarray | N
     # The matrix reads a gain of ones, so that a scale has somewhere to be folded.
     gain = Matrix(("one", "in"), torch.ones(1, weight.shape[1]), gain=True)
     matrices = program(
-        Network({"gain": gain, "weight": Matrix(("in", "out"), weight.T, seen=seen)}, ("weight",))
+        Network({"gain": gain, "weight": Matrix(("in", "out"), weight.T.contiguous(), seen=seen)}, ("weight",))
     ).matrices
-    return checked(finished(matrices["weight"]).dense() * matrices["gain"].values, "the matrix").contiguous()
+    return checked(finished(matrices["weight"]).dense().contiguous() * matrices["gain"].values, "the matrix")
 
 
 def checked(dense: Tensor, name: str) -> Tensor:

@@ -77,7 +77,8 @@ def rotate(network: Network, index: Literal["in", "out", "stream"], onto: Litera
             node, turn = _hadamard(onto, len(stage[0].values), IN)
         else:
             inputs = network.inputs(stage[0])
-            axes = _principal(inputs.sums.h if inputs else sum(product(m.values, m.values.T) for m in stage))
+            weights = torch.hstack([matrix.values for matrix in stage])
+            axes = _principal(inputs.sums.h if inputs else product(weights, weights.T))
             node, turn = node_of(axes, floats(stage[0].floats), Link("basis", IN)), partial(product, axes.T)
         return node, turn, turn
 

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from ..codes.base import Metric
-from ..codes.matmul import product
+from ..codes.matmul import linear, product
 from ..errors import InputError
 from .curvature import Curvature, damped, importance_order
 from .triangular import factor
 
 SAMPLE = 512  # tokens are sampled at a stride that leaves at least this many
+STRIP = 256  # rows of H in one product
 SHRINKAGE = 0.25  # damping, as `curvature.damped` does it, where no held-out text has chosen one
 
 Change = Callable[[Tensor], Tensor]
@@ -33,23 +34,23 @@ class Summing:
     def __init__(self, columns: int, tokens: int) -> None:
         self._h, self._magnitude = torch.zeros(columns, columns), torch.zeros(columns)
         self._stride, self._seen = max(1, tokens // SAMPLE), 0
+        self._strips = [slice(start, start + STRIP) for start in range(0, columns, STRIP)]
         self._samples: list[Tensor] = []
 
     def add(self, x: Tensor) -> None:
         """x is [tokens, columns]."""
-        # H is symmetric, so the quarter below the diagonal is copied at the end.
-        half = x.shape[1] // 2
-        self._h[:half] += product(x[:, :half].T, x)
-        self._h[half:, half:] += product(x[:, half:].T, x[:, half:])
-        self._magnitude += torch.linalg.vector_norm(x, ord=1, dim=0)
+        columns = x.T.contiguous()
+        for strip in self._strips:  # H is symmetric, so what lies below the diagonal is copied at the end
+            self._h[strip, strip.start :] += linear(columns[strip], columns[strip.start :])
+            self._magnitude[strip] += columns[strip].abs().sum(1)
         self._samples.append(x[-self._seen % self._stride :: self._stride].clone())
         self._seen += len(x)
 
     def sums(self) -> Sums:
         if not self._h.diagonal().sum().isfinite():
             raise InputError("The squares of the inputs do not fit in float32. Check the inputs, or scale them down.")
-        half = len(self._h) // 2
-        self._h[half:, :half] = self._h[:half, half:].T
+        for strip in self._strips:
+            self._h[strip.stop :, strip] = self._h[strip, strip.stop :].T
         return Sums(self._h, self._magnitude / self._seen, torch.cat(self._samples).T)
 
 

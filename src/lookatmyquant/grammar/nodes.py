@@ -31,9 +31,10 @@ class Link:
 
     def join(self, values: Tensor, inner: Tensor) -> Tensor:
         if self.role in ("zero", "scale"):
-            if self.group > 1 and len(values) > 1:
+            if len(values) > 1 and len(inner) % self.group:  # the last group is short
                 values = values.repeat_interleave(self.group, 0)[: len(inner)]
-            return inner - values if self.role == "zero" else inner * values
+            groups, values = inner.unflatten(0, (len(values), -1)), values[:, None]
+            return (groups - values if self.role == "zero" else groups * values).flatten(0, 1)
         if self.role == "order":
             return inner.index_select(0, values[:, 0].argsort(stable=True))
         along = inner.transpose(0, self.axis)

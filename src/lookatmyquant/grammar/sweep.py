@@ -19,7 +19,7 @@ def sweep(weights: Tensor, metric: Metric, code: Code | Callable[[slice, Targets
 
     A code that differs along the row is given as a function, which is asked just before each span is settled.
     """
-    columns = len(weights)
+    weights, columns = weights.float().contiguous(), len(weights)
     misses = torch.empty(max(columns - 1, 0) // span * span, weights.shape[1])  # the last span's move nothing
     parts = []
     for start in range(0, columns, span):
@@ -39,7 +39,7 @@ def sweep(weights: Tensor, metric: Metric, code: Code | Callable[[slice, Targets
 
 def _moved(weights: Tensor, metric: Metric, misses: Tensor, columns: slice) -> Tensor:
     if not len(misses):
-        return weights[columns].float().contiguous()
+        return weights[columns]
     pull = product(metric.feedback[: len(misses), columns].T, misses)
     return torch.sub(weights[columns], pull, out=pull)
 

@@ -33,6 +33,8 @@ def read(text: str) -> Any:
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse("\n".join(lines), mode="eval")
+        if tree.body.lineno == 1:  # the text has closed those brackets itself, or is a bare list
+            raise SyntaxError
     except SyntaxError as error:
         row = min(max(error.lineno or 0, 2), len(lines) - 1)
         column = (error.offset or 1) - 1 if row == error.lineno else len(lines[row - 1])

@@ -147,7 +147,8 @@ def _checked(name: str, key: str, value: Any) -> Any:
 def define(kind: Kind, name: str, meaning: Callable[..., Any]) -> Callable[..., Word]:
     parameters = list(inspect.signature(meaning).parameters.values())[kind in ("exact", "lossy", "control") :]
     strict = ConfigDict(strict=True, allow_inf_nan=False)
-    checks = {p.name: TypeAdapter(GenericAlias(tuple, p.annotation), config=strict) for p in parameters}
+    types: dict[str, Any] = {parameter.name: GenericAlias(tuple, parameter.annotation) for parameter in parameters}
+    checks = {key: TypeAdapter[Any](type, config=strict) for key, type in types.items()}
     WORDS[name] = Definition(kind, meaning, inspect.Signature(parameters), checks)
     return wraps(meaning)(lambda *arguments, **named: make(name, *arguments, **named))
 

@@ -1,0 +1,81 @@
+"""Llama's layers with a matrix on each skip connection, so that every point of the stream can have its own basis."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..codes.matmul import linear
+
+NORMS = ("input_layernorm", "post_attention_layernorm")
+SHORTCUTS = ("attn_shortcut", "mlp_shortcut")
+
+
+class StreamNorm(nn.Module):
+    """An RMS norm that goes on dividing by the stream's original width, however much of the stream is left."""
+
+    def __init__(self, gain: Tensor, epsilon: float) -> None:
+        super().__init__()
+        self.weight, self.epsilon, self.width = _parameter(gain), _parameter(torch.tensor([epsilon])), len(gain)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.weight * (x * torch.rsqrt(x.square().sum(-1, keepdim=True) / self.width + self.epsilon))
+
+
+class Shortcut(nn.Module):
+    """Not an nn.Linear, so that tracing does not take it for a matrix to quantize."""
+
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__()
+        self.weight = _parameter(weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight)
+
+
+def add_shortcuts(model: Any) -> None:
+    """Give the model identity shortcuts and a head of its own. Raises AttributeError if it is not named as Llama is."""
+    body, epsilon, identity = model.base_model, model.config.rms_norm_eps, torch.eye(model.config.hidden_size)
+    for layer in body.layers:
+        for norm, shortcut in zip(NORMS, SHORTCUTS, strict=True):
+            setattr(layer, norm, StreamNorm(getattr(layer, norm).weight, epsilon))
+            setattr(layer, shortcut, Shortcut(identity))
+        layer.forward = partial(_forward, layer)
+    body.norm = StreamNorm(body.norm.weight, epsilon)
+    body.norm.register_forward_pre_hook(_to_own_width)
+    model.lm_head.weight = _parameter(model.lm_head.weight)
+    model.config.tie_word_embeddings = False
+
+
+def attend(layer: Any, x: Tensor, **options: Any) -> Tensor:
+    return layer.attn_shortcut(x) + layer.self_attn(hidden_states=layer.input_layernorm(x), **options)[0]
+
+
+def feed_forward(layer: Any, x: Tensor) -> Tensor:
+    return layer.mlp_shortcut(x) + layer.mlp(layer.post_attention_layernorm(x))
+
+
+def install(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    """Replace parameters for good, by values of any shape."""
+    for name, weight in weights.items():
+        model.get_parameter(name).data = weight
+    for module in model.modules():
+        if isinstance(module, nn.Linear):
+            module.out_features, module.in_features = module.weight.shape
+        elif isinstance(module, nn.Embedding):
+            module.embedding_dim = module.weight.shape[1]
+
+
+def _forward(layer: nn.Module, x: Tensor, **options: Any) -> Tensor:
+    return feed_forward(layer, attend(layer, x, **options))
+
+
+def _to_own_width(norm: Any, inputs: tuple[Tensor]) -> Tensor:
+    """`Stack.enter` skips the layers, and so hands the last norm an embedding, whose width may differ."""
+    return nn.functional.pad(inputs[0], (0, len(norm.weight) - inputs[0].shape[-1]))
+
+
+def _parameter(values: Tensor) -> nn.Parameter:
+    return nn.Parameter(values.detach(), requires_grad=False)
