@@ -1,7 +1,7 @@
-"""What is stored where in a GGUF file."""
+"""What is stored where in a file. `native_header` fills in the same values for a native one."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -49,15 +49,21 @@ def inspect_gguf(path: Path) -> Inspection:
         StoredTensor(name=e.name, type=e.type.name, shape=e.shape, bytes=e.bytes, offset=header.data_start + e.offset)
         for e in header.entries.values()
     ]
+    return summarised(path, header.file_bytes, header.data_start, header.metadata, tensors)
+
+
+def summarised(
+    path: Path, file_bytes: int, header_bytes: int, metadata: Mapping[str, Any], tensors: list[StoredTensor]
+) -> Inspection:
     types = {kind: _total([t for t in tensors if t.type == kind]) for kind in sorted({t.type for t in tensors})}
     whole = _total(tensors)
     return Inspection(
         path=str(path),
-        bytes=header.file_bytes,
-        header_bytes=header.data_start,
+        bytes=file_bytes,
+        header_bytes=header_bytes,
         weights=whole.weights,
         bits_per_weight=whole.bits_per_weight,
-        metadata={key: _summary(value) for key, value in header.metadata.items()},
+        metadata={key: _summary(value) for key, value in metadata.items()},
         types=dict(sorted(types.items(), key=lambda item: -item[1].bytes)),
         tensors=tensors,
     )

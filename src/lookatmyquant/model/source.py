@@ -108,11 +108,24 @@ class Source:
         def tensor_hash(name: str) -> str:
             return hashlib.sha256(self._stored[name].read().flatten().view(torch.uint8).numpy().data).hexdigest()
 
-        files = self._contents(SETTINGS + self._tokenizer_files)
-        parts = {name: hashlib.sha256(content).hexdigest() for name, content in files}
+        parts = {name: hashlib.sha256(content).hexdigest() for name, content in self.files().items()}
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
             parts.update(zip(self._stored, pool.map(tensor_hash, self._stored), strict=True))
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+    def files(self) -> dict[str, bytes]:
+        """The config, generation config and tokenizer, by file name."""
+        return dict(self._contents(SETTINGS + self._tokenizer_files))
+
+    def generation_config(self) -> transformers.GenerationConfig | None:
+        if not (path := self.folder / "generation_config.json").is_file():
+            return None
+        fields = _read_json(path)
+        try:
+            with _quiet():
+                return transformers.GenerationConfig.from_dict(fields)
+        except Exception as error:  # a bad value surfaces as whatever error it causes inside transformers
+            raise InputError(f"The generation config of {self.name} is not valid ({_brief(error)}).") from error
 
     def dtype(self, name: str) -> torch.dtype:
         return DTYPES[self._stored[name].dtype]
@@ -124,9 +137,9 @@ class Source:
             raise InputError(f"{name} in {self.name} holds NaN or infinity. Download or save the model again.")
         return tensor
 
-    def load(self, dtype: torch.dtype) -> PreTrainedModel:
-        """The whole model, ready for inference."""
-        weights = {name: self.tensor(name).to(dtype) for name in self.shapes}
+    def load(self, dtype: torch.dtype, weights: dict[str, torch.Tensor] | None = None) -> PreTrainedModel:
+        """The whole model, ready for inference, with `weights` in place of its own if they are given."""
+        weights = weights or {name: self.tensor(name).to(dtype) for name in self.shapes}
         with _quiet():
             model = _model_class(self.config).from_pretrained(
                 None, config=copy.deepcopy(self.config), state_dict=weights, dtype=dtype
@@ -168,6 +181,11 @@ def open_source(model: str | os.PathLike[str], revision: str | None = None) -> S
     if commit is None:
         _ = source._stored  # nothing to download, so check the weights now
     return source
+
+
+def without_weights(folder: Path, name: str) -> Source:
+    """The model that a folder of `Source.files` describes. Its weights must be given to `load`."""
+    return Source(name, None, folder, *_read_config(folder, name))
 
 
 def _fetch_all_but_weights(model: str, revision: str | None) -> Path:
