@@ -1,1 +1,46 @@
-"""LookAtMyQuant: the best language-model file that fits a budget."""
+"""LookAtMyQuant: the best language-model file that fits a budget.
+
+The verbs load on first use, so that importing the package does not import torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from .errors import InputError
+
+if TYPE_CHECKING:
+    from .api.compiling import build, compile, convert, measure
+    from .api.inspecting import inspect
+    from .api.plans import plan
+    from .api.programs import load, run
+    from .api.scoring import eval
+    from .grammar.encode import quantize_matrix
+
+__all__ = [
+    "InputError",
+    "build",
+    "compile",
+    "convert",
+    "eval",
+    "inspect",
+    "load",
+    "measure",
+    "plan",
+    "quantize_matrix",
+    "run",
+]
+
+_HOMES = {
+    **dict.fromkeys(["build", "compile", "convert", "measure"], "api.compiling"),
+    **dict.fromkeys(["load", "run"], "api.programs"),
+    "eval": "api.scoring",
+    "inspect": "api.inspecting",
+    "plan": "api.plans",
+    "quantize_matrix": "grammar.encode",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f".{_HOMES[name]}", __name__), name)

@@ -11,7 +11,7 @@ from safetensors import safe_open
 from safetensors.numpy import save_file
 from support.tiny import TEXT, byte_level_tokenizer, edit_json, save_model, save_tokenizer, save_weights
 
-from lookatmyquant.build.program import run_program
+from lookatmyquant.building.program import run_program
 from lookatmyquant.errors import InputError
 from lookatmyquant.formats.native import BLANK, NativeFile, check_vocabulary, load_native, native_tokenizer
 from lookatmyquant.formats.native_header import KEY, inspect_native

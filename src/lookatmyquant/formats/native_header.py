@@ -11,7 +11,7 @@ from pydantic import Field, ValidationError, model_validator
 from safetensors import SafetensorError, safe_open
 
 from ..errors import InputError
-from ..plan.values import Positive, Value
+from ..planning.values import Positive, Value
 from .inspection import Inspection, StoredTensor, summarised
 
 FORMAT: Final = 1

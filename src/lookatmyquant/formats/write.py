@@ -10,7 +10,7 @@ import torch
 from gguf import GGMLQuantizationType, Keys, LlamaFileType
 
 from ..model.source import Source
-from ..plan import Layout, Tensor
+from ..planning import Layout, Tensor
 from ..progress import say, track
 from .contents import Contents, Slot, gguf_contents
 from .header import Entry, aligned, pack_header

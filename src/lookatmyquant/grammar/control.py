@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..codes.matmul import product
 from ..errors import InputError
-from ..plan.names import nearest
+from ..planning.names import nearest
 from .exact import Size
 from .grid import by_group
 from .network import Data, Judge, Matrix, Network

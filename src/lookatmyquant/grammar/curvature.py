@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from ..codes.base import Metric
+from ..codes.matmul import linear
+from .triangular import factor
 
 GGML_RUNS = (256, 32, 16)  # an order that keeps these together suits every ggml type, so all share one factor
 DAMPINGS = (2.0, 0.5, 0.125, 0.03, 0.008)
@@ -25,13 +27,35 @@ class Curvature:
         """The columns by falling importance, and the metric in that order."""
         if keep not in self._sorted:
             order = importance_order(self.h.diagonal(), keep)
-            self._sorted[keep] = order, factor(damped(self.h[order][:, order], self.damping))
+            self._sorted[keep] = order, _damped_factor(self.h[order][:, order], self.damping)
         return self._sorted[keep]
 
     def solve(self, rows: Tensor) -> Tensor:
         """rows·H⁻¹, with H damped."""
         order, metric = self.sorted_metric()
-        return ((rows[:, order] @ metric.feedback.T / metric.cost) @ metric.feedback)[:, order.argsort()]
+        return linear(self._whitened(rows) / metric.cost.sqrt(), metric.feedback.T)[:, order.argsort()]
+
+    def agreement(self, one: Tensor, other: Tensor) -> float:
+        """How much of the regression (one + other)·H⁻¹ would hold on new text, when each half saw its own tokens.
+
+        Noise is in the size of their sum but not in their inner product, so the ratio is the best shrinkage.
+        """
+        one, other = self._whitened(one), self._whitened(other)
+        return (4 * (one * other).sum() / (one + other).square().sum()).nan_to_num(0).clamp(0, 1).item()
+
+    def _whitened(self, rows: Tensor) -> Tensor:
+        order, metric = self.sorted_metric()
+        return linear(rows[:, order], metric.feedback) / metric.cost.sqrt()
+
+
+def _damped_factor(h: Tensor, damping: float) -> Metric:
+    """H is summed from 16-bit products, whose rounding can outweigh a small damping. More is then needed."""
+    try:
+        return factor(damped(h, damping))
+    except torch.linalg.LinAlgError:
+        if damping >= DAMPINGS[0]:
+            raise
+        return _damped_factor(h, 4 * damping)
 
 
 def importance_order(importance: Tensor, keep: Sequence[int] = ()) -> Tensor:
@@ -49,14 +73,6 @@ def damped(h: Tensor, damping: float) -> Tensor:
     result = h.clone()
     result.diagonal().add_(damping * (h.diagonal() + (h.diagonal().mean() or 1)) / 2)
     return result
-
-
-def factor(h: Tensor) -> Metric:
-    """The metric of a positive definite H."""
-    upper = torch.linalg.cholesky(h.flip(0, 1)).flip(0, 1)  # H = upper·upperᵀ
-    pivots = upper.diagonal()
-    identity = torch.eye(len(h), dtype=h.dtype)
-    return Metric(torch.linalg.solve_triangular(upper / pivots, identity, upper=True, unitriangular=True), pivots**2)
 
 
 def choose_damping(h: Tensor, held_out: Tensor) -> float:

@@ -5,7 +5,7 @@ import warnings
 from typing import Any
 
 from ..errors import InputError
-from ..plan.names import nearest
+from ..planning.names import nearest
 from . import methods as methods  # defines every word
 from .word import WORDS, Word, as_program, make
 

@@ -16,7 +16,7 @@ from ..codes.packing import GgmlBlocks
 from ..codes.sparse import Sparse
 from ..codes.trellis import Trellis
 from ..errors import InputError
-from ..plan.names import known_name
+from ..planning.names import known_name
 from .word import term
 
 Bits = Annotated[int, Field(ge=1, le=16)]

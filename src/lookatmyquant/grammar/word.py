@@ -10,7 +10,7 @@ from typing import Annotated, Any, Concatenate, Literal, ParamSpec, get_args
 from pydantic import ConfigDict, PlainValidator, TypeAdapter, ValidationError
 
 from ..errors import InputError
-from ..plan.names import nearest
+from ..planning.names import nearest
 
 Kind = Literal["type", "exact", "lossy", "control", "options", "method"]
 Arguments = ParamSpec("Arguments")

@@ -17,8 +17,7 @@ def use_fast_attention(model: PreTrainedModel) -> None:
 def _attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
-    if attention_mask is not None:  # anything but plain causal attention, such as a sliding window
-        return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **options)
+    """`attention_mask` is None for plain causal attention, or else true where a query may see a key."""
     batch, heads, length, width = query.shape
     past = key.shape[2] - length
     # Heads that share a key head become rows of one product: [batch, key heads, length, heads in a group, width].
@@ -31,6 +30,9 @@ def _attention(
         mask = value.new_full((rows.shape[2], seen), -torch.inf).triu(past + start + 1)
         mask = mask.repeat_interleave(rows.shape[3], 0)
         scores = torch.baddbmm(mask, rows.reshape(len(key), -1, width), key[:, :seen].mT)
+        if attention_mask is not None:
+            hidden = ~attention_mask[:, :, start : start + CHUNK, None, :seen]
+            scores.view(*rows.shape[:-1], seen).masked_fill_(hidden, -torch.inf)
         outputs.append((scores.softmax(-1) @ value[:, :seen]).view(*rows.shape[:-1], -1).transpose(1, 2))
     return torch.cat(outputs, 1).view(batch, length, heads, -1), None
 

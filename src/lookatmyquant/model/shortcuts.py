@@ -44,7 +44,6 @@ def add_shortcuts(model: Any) -> None:
             setattr(layer, shortcut, Shortcut(identity))
         layer.forward = partial(_forward, layer)
     body.norm = StreamNorm(body.norm.weight, epsilon)
-    body.norm.register_forward_pre_hook(_to_own_width)
     model.lm_head.weight = _parameter(model.lm_head.weight)
     model.config.tie_word_embeddings = False
 
@@ -70,11 +69,6 @@ def install(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
 
 def _forward(layer: nn.Module, x: Tensor, **options: Any) -> Tensor:
     return feed_forward(layer, attend(layer, x, **options))
-
-
-def _to_own_width(norm: Any, inputs: tuple[Tensor]) -> Tensor:
-    """`Stack.enter` skips the layers, and so hands the last norm an embedding, whose width may differ."""
-    return nn.functional.pad(inputs[0], (0, len(norm.weight) - inputs[0].shape[-1]))
 
 
 def _parameter(values: Tensor) -> nn.Parameter:

@@ -1,7 +1,7 @@
 """A transformers model taken apart into what comes before its layers, the layers, and what comes after."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -30,6 +30,10 @@ class Batch:
     tokens: Tensor  # [windows, length]
     hidden: Tensor  # [windows, length, width]: the residual stream
     calls: list[tuple[tuple[Any, ...], dict[str, Any]]]  # each layer's other arguments
+
+
+class _EnteredError(Exception):
+    """Stops the model once every layer's arguments are known."""
 
 
 class Stack:
@@ -87,9 +91,11 @@ class Stack:
 
         def record(hidden: Tensor, *arguments: Any, **options: Any) -> Tensor:
             seen.append((hidden, (arguments, options)))
+            if len(seen) == len(self.layers):
+                raise _EnteredError
             return hidden
 
-        with self._layers_replaced(record):
+        with self._layers_replaced(record), suppress(_EnteredError):
             self.model.base_model(tokens, use_cache=False)
         return Batch(tokens, seen[0][0], [call for _, call in seen])
 

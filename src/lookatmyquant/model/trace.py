@@ -1,5 +1,6 @@
 """Finding a model's pieces and stages by running it once."""
 
+import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .source import Source
 from .stack import Stack, intercepted
 
 TINY = 1024  # weights; a smaller matrix stays in float
@@ -45,6 +47,11 @@ class Trace:
     def pieces(self) -> list[str]:
         matrices = [name for layer in self.stages for stage in layer for name in stage.linears]
         return list(dict.fromkeys([self.table, *matrices, self.head.name]))
+
+
+def possible_pieces(source: Source) -> list[str]:
+    """Every weight that tracing could find to be a piece, known before any weight is fetched."""
+    return [name for name, shape in source.shapes.items() if len(shape) == 2 and math.prod(shape) >= TINY]
 
 
 @dataclass(frozen=True)

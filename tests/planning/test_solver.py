@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from lookatmyquant.plan.solver import STEPS, least_damage, least_price, total
+from lookatmyquant.planning.solver import STEPS, least_damage, least_price, total
 
 
 def small_case(seed, scale=32, spread=60):

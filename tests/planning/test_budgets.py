@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from lookatmyquant.errors import InputError
-from lookatmyquant.plan import Budget, check_feasible, make_plan, parse_pins, stock_bytes
+from lookatmyquant.planning import Budget, check_feasible, make_plan, parse_pins, stock_bytes
 
 ROOMY = Budget.parse(bpw=6)
 
@@ -167,5 +167,5 @@ def test_a_pin_needs_its_option_measured(profile):
 
 
 def test_planning_imports_nothing_slow():
-    code = "import sys, lookatmyquant.plan; print({'torch', 'numba', 'transformers'} & set(sys.modules))"
+    code = "import sys, lookatmyquant.planning; print({'torch', 'numba', 'transformers'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -1,7 +1,7 @@
 """Profiles, budgets, the solver and plans. Nothing here imports torch or numba, so planning starts at once."""
 
 from ..effort import Effort
-from .allocate import check_feasible, make_plan
+from .allocate import check_feasible, kept_choices, make_plan, replan
 from .budget import Budget
 from .calibration import Calibration
 from .layout import GGUF_MENU, Layout, Tensor, fitting_types
@@ -27,10 +27,12 @@ __all__ = [
     "Tensor",
     "check_feasible",
     "fitting_types",
+    "kept_choices",
     "load_plan",
     "load_profile",
     "make_plan",
     "parse_pins",
+    "replan",
     "stock_bytes",
     "stock_types",
 ]

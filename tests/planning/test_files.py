@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from lookatmyquant.errors import InputError
-from lookatmyquant.plan import Array, Budget, load_plan, load_profile, make_plan
-from lookatmyquant.plan.values import Value
+from lookatmyquant.planning import Array, Budget, load_plan, load_profile, make_plan
+from lookatmyquant.planning.values import Value
 
 FIXTURES = Path(__file__).parent / "fixtures"
 PLAN, PROFILE = FIXTURES / "plan-1.json", FIXTURES / "profile-1.json"

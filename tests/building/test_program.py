@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 from support.programs import REFERENCE, cases
 from support.tiny import save_weights
 
-from lookatmyquant.build.program import run_program
+from lookatmyquant.building.program import run_program
 from lookatmyquant.errors import InputError
 from lookatmyquant.grammar import methods
 from lookatmyquant.model.source import open_source

@@ -11,7 +11,7 @@ from support.tiny import save_model
 from lookatmyquant.errors import InputError
 from lookatmyquant.formats.write import convert, gguf_layout
 from lookatmyquant.model.source import open_source
-from lookatmyquant.plan import RECIPES, Tensor, stock_bytes, stock_types
+from lookatmyquant.planning import RECIPES, Tensor, stock_bytes, stock_types
 
 HEADS = 12
 REPORT_LINE = re.compile(r"\] (\S+) +- \[.*type = +(\w+), size = .*?(?:\((\w+)\))?$", re.MULTILINE)

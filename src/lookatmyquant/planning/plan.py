@@ -20,6 +20,7 @@ class Plan(Stored):
     budget: str  # as a user would type it
     like: str | None
     max_kl: Annotated[float, Field(gt=0)] | None
+    pins: tuple[str, ...]  # kept for planning again, if the built file misses max_kl
     max_bytes: Count | None  # the ceiling on the file
     bytes: Count  # this and predicted_kl describe the plan as it was made, before any edit
     predicted_kl: Annotated[float, Field(ge=0)] | None

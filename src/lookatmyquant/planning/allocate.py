@@ -1,26 +1,28 @@
 """From a profile and a budget to a plan."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 from decimal import ROUND_CEILING, Context, Decimal
 
 from ..errors import InputError
 from .budget import Budget
 from .layout import Layout, fitting_types, padded
-from .pins import Pin, pinned_types
+from .pins import Pin, parse_pins, pinned_types
 from .plan import Plan
 from .profile import Option, Profile
 from .solver import least_damage, least_price, total
 
+SAFETY = 0.95  # aim a little lower after a miss, since each try costs a whole build
 
-def check_feasible(layout: Layout, budget: Budget, pins: Iterable[Pin] = ()) -> None:
+
+def check_feasible(layout: Layout, budget: Budget, pins: Sequence[Pin] = ()) -> None:
     """Refuse, with no measuring, pins and budgets that no plan could meet."""
     pinned = pinned_types(layout, pins)
     smallest = {piece.name: min(fitting_types(piece), key=piece.bytes_as) for piece in layout.pieces}
     _check_room(layout, budget, layout.file_bytes(smallest | pinned), bool(pinned))
 
 
-def make_plan(profile: Profile, budget: Budget, pins: Iterable[Pin] = ()) -> Plan:
+def make_plan(profile: Profile, budget: Budget, pins: Sequence[Pin] = ()) -> Plan:
     layout = profile.layout
     pinned = pinned_types(layout, pins)
     menus = {piece.name: _menu(profile, piece.name, pinned.get(piece.name)) for piece in layout.pieces}
@@ -43,6 +45,7 @@ def make_plan(profile: Profile, budget: Budget, pins: Iterable[Pin] = ()) -> Pla
         budget=budget.text,
         like=budget.like,
         max_kl=budget.max_kl,
+        pins=tuple(map(str, pins)),
         max_bytes=max_bytes,
         bytes=layout.file_bytes(pieces),
         predicted_kl=None if profile.calibration is None else total(damages, choice),
@@ -51,6 +54,36 @@ def make_plan(profile: Profile, budget: Budget, pins: Iterable[Pin] = ()) -> Pla
         pieces=pieces,
         calibration=profile.calibration,
     )
+
+
+def replan(profile: Profile, plan: Plan, measured_kl: float, pins: Sequence[Pin]) -> Plan:
+    """A plan for the same `max_kl`, after the file built from `plan` measured above it."""
+    assert plan.max_kl is not None
+    damages = {name: {option.program: option.damage for option in options} for name, options in profile.options.items()}
+    predicted = math.fsum(damages[name].get(kind, 0) for name, kind in plan.types_for(profile.layout).items())
+    least = math.fsum(
+        min(option.damage for option in _menu(profile, name, pin))
+        for name, pin in (dict.fromkeys(damages) | pinned_types(profile.layout, pins)).items()
+    )
+    if predicted <= least:
+        raise InputError(
+            f"The closest file possible measures KL {_rounded_up(measured_kl, 1)}, which is over {plan.max_kl}. "
+            "Give a larger --max-kl, or drop pins and edits."
+        )
+    target = max(least, predicted * SAFETY * plan.max_kl / measured_kl, math.ulp(0))
+    tighter = make_plan(profile, Budget(plan.budget, max_kl=target), pins)
+    return tighter.model_copy(update={"max_kl": plan.max_kl})
+
+
+def kept_choices(profile: Profile, plan: Plan) -> tuple[Pin, ...]:
+    """A `max_kl` plan's pins, and each edit made to it as one more."""
+    pins = parse_pins(plan.pins)
+    made, types = (
+        make_plan(profile, Budget(plan.budget, max_kl=plan.max_kl), pins).pieces,
+        plan.types_for(profile.layout),
+    )
+    chosen = pinned_types(profile.layout, pins)
+    return tuple(Pin(name, kind) for name, kind in types.items() if name in chosen or kind != made[name])
 
 
 def _menu(profile: Profile, name: str, pin: str | None) -> list[Option]:

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from lookatmyquant.plan import Calibration, Effort, Layout, ModelId, Option, Profile, Tensor, fitting_types
+from lookatmyquant.planning import Calibration, Effort, Layout, ModelId, Option, Profile, Tensor, fitting_types
 
 
 def llama_layout(layers=2, width=256, hidden=512, vocabulary=320, groups=1, tied=True):

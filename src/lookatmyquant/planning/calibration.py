@@ -1,7 +1,9 @@
-"""The tokens that a profile was measured on, and that its plans are built on."""
+"""The tokens that a profile was measured on, and how to weigh them when its plans are built."""
+
+from typing import Annotated, Self
 
 import numpy as np
-from pydantic import field_validator
+from pydantic import Field, field_validator, model_validator
 
 from .values import Array, Value
 
@@ -10,6 +12,10 @@ class Calibration(Value):
     origin: str  # a short description of where the text came from
     fit: Array  # int32 [windows, length]: the encoders' statistics come from these
     check: Array  # int32 [windows, length]: held out from fitting
+    # By kind of stage, float16 like `fit`: the logarithm of each token's share in H. Its squared gradient sets it.
+    emphasis: dict[str, Array]
+    damping: dict[str, Annotated[float, Field(gt=0)]]  # by stage
+    lookup: Annotated[float, Field(ge=0)]  # a tied table's H gains the identity, times this share of its mean diagonal
 
     @field_validator("fit", "check")
     @classmethod
@@ -17,6 +23,12 @@ class Calibration(Value):
         if tokens.dtype != np.int32 or tokens.ndim != 2 or tokens.size == 0 or tokens.min() < 0:
             raise ValueError("tokens must be int32 [windows, length], with at least one and none negative")
         return tokens
+
+    @model_validator(mode="after")
+    def _covers_every_token(self) -> Self:
+        if any(values.shape != self.fit.shape for values in self.emphasis.values()):
+            raise ValueError("each emphasis must have the shape of the fit tokens")
+        return self
 
     def __eq__(self, other: object) -> bool:
         # Arrays compare element by element, so compare what is stored.

@@ -1,0 +1,72 @@
+"""Arguments as callers give them, checked."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from ..effort import Effort
+from ..errors import InputError
+from ..files import check_writable
+
+PathLike = str | os.PathLike[str]
+Paths = PathLike | Iterable[PathLike]
+Pins = str | Iterable[str] | Mapping[str, str]
+
+
+def as_path(value: PathLike) -> Path:
+    return Path(os.path.expanduser(value))  # noqa: PTH111 (pathlib's raises for an unknown user)
+
+
+def as_paths(values: Paths) -> list[Path]:
+    return [as_path(value) for value in ([values] if isinstance(values, str | os.PathLike) else values)]
+
+
+def is_native(path: Path) -> bool:
+    return path.suffix.lower() == ".lamq"
+
+
+def as_output(value: PathLike, suffix: str | None, inputs: Iterable[Path] = ()) -> Path:
+    path = as_path(value)
+    check_writable(path, inputs)
+    if suffix and path.suffix.lower() != suffix:
+        raise InputError(
+            f"This command writes {suffix} files, and {path} has another suffix. Name it {path.stem}{suffix}."
+        )
+    return path
+
+
+def model_files(model: PathLike) -> list[Path]:
+    """What a local model is made of, which no output may replace."""
+    patterns = "*.safetensors", "*config.json", "*.index.json", "*token*", "vocab.json", "merges.txt", "*.jinja"
+    return [path for pattern in patterns for path in as_path(model).glob(pattern) if path.suffix != ".gguf"]
+
+
+def as_effort(value: str) -> Effort:
+    try:
+        return Effort(str(value).strip().lower())
+    except ValueError:
+        raise InputError(f"{value!r} is not an effort. Choose from {', '.join(Effort)}.") from None
+
+
+def as_count(value: int, flag: str, least: int, most: int) -> int:
+    if not isinstance(value, int) or not least <= value <= most:
+        raise InputError(f"{flag} must be a whole number from {least} to {most:,}, not {value!r}.")
+    return value
+
+
+def as_seed(value: int) -> int:
+    return as_count(value, "--seed", 0, 2**31 - 1)
+
+
+def calibration_files(value: Paths | None) -> list[Path] | None:
+    """The user's files; an empty list if the model is to write its own text; None for "none"."""
+    if value is None:
+        return []
+    paths = as_paths(value)
+    if not paths:
+        raise InputError("The list of calibration files is empty. Name one, or let the model write its own text.")
+    if any(str(path).lower() == "none" for path in paths):
+        if len(paths) > 1:
+            raise InputError("--calibration none cannot be used with files. Give one or the other.")
+        return None
+    return paths

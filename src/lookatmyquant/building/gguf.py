@@ -1,0 +1,52 @@
+"""From a plan to a GGUF file."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from ..effort import SETTINGS
+from ..errors import InputError
+from ..formats.read import read_weights
+from ..formats.write import gguf_layout, write_gguf
+from ..grammar.encode import Encoded, encode
+from ..model.source import Source
+from ..model.stack import Stack, fastest_dtype
+from ..model.trace import Trace, trace
+from ..planning import Calibration, Plan
+from ..progress import track
+from ..score.kl import Scorer, summary, with_weights
+from ..score.values import Score
+from ..text.scoring import builtin_windows
+from .layers import Builder
+
+
+def build_gguf(source: Source, plan: Plan, path: Path) -> None:
+    """Write straight to `path`."""
+    stack = Stack(source.load(fastest_dtype()))
+    found = trace(stack)
+    layout, tries = gguf_layout(source, found.pieces), SETTINGS[plan.effort].tries
+    types = plan.types_for(layout)
+    programs = {piece.sources[0]: types[piece.name] for piece in layout.pieces}
+    pieces: Iterator[tuple[str, Encoded]]
+    if plan.calibration is None:
+        pieces = ((n, encode(programs[n], source.tensor(n), None, tries)) for n in track(programs, "Encoding"))
+    else:
+        _check_calibration(plan.calibration, source, found)
+        pieces = Builder(source, stack, found, programs, plan.calibration, tries).pieces()
+    write_gguf(path, source, programs, ((name, piece.packed()) for name, piece in pieces), plan.like)
+
+
+def check_gguf(source: Source, plan: Plan, path: Path) -> Score:
+    """Score the file, as read back from disk, on windows that no statistics were fitted to."""
+    windows = torch.from_numpy(plan.calibration.check) if plan.calibration else builtin_windows(source.tokenizer)
+    scorer = Scorer(source, {"check": windows})
+    return summary(scorer.compare(with_weights(source, read_weights(path, source)))["check"])
+
+
+def _check_calibration(calibration: Calibration, source: Source, found: Trace) -> None:
+    stages = [found.head, *(stage for layer in found.stages for stage in layer)]
+    covered = all(stage.name in calibration.damping and stage.kind in calibration.emphasis for stage in stages)
+    if not covered or np.max([calibration.fit.max(), calibration.check.max()]) >= source.config.vocab_size:
+        raise InputError("The plan's calibration does not belong to this model. Make a new plan with `lamq plan`.")

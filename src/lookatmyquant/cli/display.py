@@ -1,0 +1,115 @@
+"""Results on standard output, for people or as JSON."""
+
+import json
+import os
+import shlex
+import subprocess
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+
+from pydantic import BaseModel
+from rich.console import Console
+from rich.table import Column, Table
+
+from ..api.results import Built, Evaluation, Ran, Written
+from ..formats.inspection import Inspection, Total
+from ..planning import Plan, Profile
+
+LONGEST_VALUE = 80  # characters of a metadata value; --json has the rest
+
+
+def printable(text: str) -> str:
+    """`text` with control characters spelled out, so that a name or a file's string cannot drive the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
+
+
+def show(result: BaseModel, output: str | None, as_json: bool) -> None:
+    if as_json:
+        # Profiles and plans are on disk; their bulk would bury the summary.
+        fields = result.model_dump(mode="json", exclude={"calibration", "layout", "options"})
+        print(json.dumps({"path": output} | fields if output else fields))
+        return
+    console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, width=10_000)
+    for part in _parts(result, output or ""):
+        with console.capture() as captured:
+            console.print(part)
+        print(captured.get().encode(console.encoding, "backslashreplace").decode(console.encoding), end="")
+
+
+def _parts(result: BaseModel, output: str) -> Iterable[str | Table]:
+    match result:
+        case Written():
+            if isinstance(result, Ran):
+                yield from (printable(step) + "\n" for step in result.steps)
+                yield _cell(f"{result.program}: {result.matrix_bits_per_weight:.3f} bits per weight in the layers")
+            yield _cell(f"Wrote {result.path}: {_size(result.bytes)}, {result.bits_per_weight:.3f} bits per weight")
+            yield _types(result.types)
+            if isinstance(result, Built):
+                yield f"Predicted KL  {_predicted(result.predicted_kl)}"
+                yield f"Measured KL   {_with_error(result.measured_kl, result.measured_kl_error)} on held-out text"
+                yield f"Run it        {_command(result.command)}"
+        case Profile():
+            yield _cell(f"Wrote {output}: {len(result.options)} pieces of {result.model.name}")
+            yield f"Next: {_command(['lamq', 'plan', output, '--like', 'Q4_K_M', '-o', 'plan.json'])}"
+        case Plan():
+            yield _cell(f"Wrote {output}: a plan for {_size(result.bytes)}")
+            yield _table(["Type", "Pieces"], Counter(result.pieces.values()).most_common())
+            yield f"Predicted KL  {_predicted(result.predicted_kl)}"
+            yield f"Next: {_command(['lamq', 'build', output, '-o', 'model.gguf'])}"
+        case Evaluation():
+            yield _scores(result)
+        case Inspection():
+            yield _cell(f"{result.path}: {_size(result.bytes)}, {result.bits_per_weight:.3f} bits per weight")
+            yield _table(["Key", "Value"], [(k, str(v)[:LONGEST_VALUE]) for k, v in result.metadata.items()], names=2)
+            rows = [(t.name, t.type, " x ".join(map(str, t.shape)), f"{t.bytes:,}") for t in result.tensors]
+            yield _table(["Tensor", "Type", "Shape", "Bytes"], rows, names=2)
+            yield _types(result.types)
+
+
+def _scores(result: Evaluation) -> Table:
+    rows = [
+        (
+            *(file.path, name, f"{file.bytes:,}", s.windows, _with_error(s.kl, s.kl_error), f"{s.kl_99:.4f}"),
+            *(f"{s.perplexity:.3f}", f"{s.original_perplexity:.3f}", f"{s.top1:.1%}"),
+        )
+        for file in result.files
+        for name, s in [*file.texts.items(), *([("all", file)] if len(file.texts) > 1 else [])]
+    ]
+    return _table(
+        ["File", "Text", "Bytes", "Windows", "KL", "KL 99%", "Perplexity", "Original", "Top-1"], rows, names=2
+    )
+
+
+def _types(types: Mapping[str, Total]) -> Table:
+    rows = [
+        (name, t.tensors, f"{t.weights:,}", f"{t.bytes:,}", f"{t.bits_per_weight:.2f}") for name, t in types.items()
+    ]
+    return _table(["Type", "Tensors", "Weights", "Bytes", "Bits"], rows)
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[object]], names: int = 1) -> Table:
+    """The first `names` columns are text, and the rest are figures."""
+    table = Table(*(Column(h, justify="left" if i < names else "right") for i, h in enumerate(headings)), box=None)
+    for row in rows:
+        table.add_row(*map(_cell, row))
+    return table
+
+
+def _cell(value: object) -> str:
+    return printable(str(value)).replace("\n", "\\n")
+
+
+def _command(words: Sequence[str]) -> str:
+    return _cell(subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words))
+
+
+def _size(size: int) -> str:
+    return f"{size:,} bytes ({size / 1e6:,.1f} MB)"
+
+
+def _predicted(kl: float | None) -> str:
+    return "unknown without calibration" if kl is None else f"{kl:.5f}"
+
+
+def _with_error(kl: float, error: float | None) -> str:
+    return f"{kl:.5f}" if error is None else f"{kl:.5f} ± {error:.5f}"

@@ -1,0 +1,83 @@
+"""The command's arguments, named as the API's parameters are. An option that is not given takes the API's default."""
+
+from argparse import SUPPRESS, ArgumentParser
+
+from ..effort import Effort
+
+
+def make_parser() -> ArgumentParser:
+    parser = ArgumentParser(
+        prog="lamq",
+        description="Compile a language model into the best quantized file that fits a budget.",
+        epilog="For example: lamq compile HuggingFaceTB/SmolLM2-135M-Instruct --like Q4_K_M -o smol.gguf",
+    )
+    verbs = parser.add_subparsers(dest="verb", required=True, metavar="VERB")
+
+    def verb(name: str, summary: str, output: str | None = None) -> ArgumentParser:
+        command = verbs.add_parser(name, help=summary, description=summary, argument_default=SUPPRESS)
+        if output:
+            command.add_argument("-o", "--output", required=True, metavar=output, help="the file to write")
+        command.add_argument("--json", action="store_true", help="print the result as one JSON object")
+        return command
+
+    command = verb("compile", "measure, plan, build and check in one go", "FILE.gguf")
+    _model(command)
+    _budget(command)
+    _calibration(command)
+
+    command = verb("measure", "find what each type costs each piece: the slow part, once per model", "PROFILE")
+    _model(command)
+    _calibration(command)
+
+    command = verb("plan", "choose each piece's type for a budget, as editable JSON", "PLAN")
+    command.add_argument("profile", metavar="PROFILE", help="a file from `lamq measure`")
+    _budget(command)
+
+    command = verb("build", "write and check the file that a plan describes", "FILE.gguf")
+    command.add_argument("plan", metavar="PLAN", help="a file from `lamq plan`")
+    command.add_argument("--model", help="where the model is now, if it has moved since it was measured")
+
+    _model(verb("convert", "write the unquantized 16-bit file", "FILE.gguf"))
+
+    command = verb("run", "run one program of the grammar on every layer matrix", "FILE.lamq")
+    _model(command)
+    command.add_argument("--program", required=True, help='such as "gptq(bits=4, group=64)"')
+    command.add_argument("--show", action="store_true", help="print the network after each step, with its bits")
+    _calibration(command)
+
+    command = verb("eval", "score files against the original: KL, perplexity and top-1 agreement")
+    _model(command)
+    command.add_argument("files", nargs="+", metavar="FILE", help="anyone's files of that model")
+    _files(command, "--text", "UTF-8 text to score on (default: text that the model writes)")
+    command.add_argument("--windows", type=int, metavar="N", help="512-token windows of each text (default: 16)")
+    _seed(command)
+
+    verb("inspect", "show what is stored where in a file").add_argument("file", metavar="FILE")
+    return parser
+
+
+def _model(command: ArgumentParser) -> None:
+    command.add_argument("model", metavar="MODEL", help="a Hugging Face id or a local folder")
+
+
+def _budget(command: ArgumentParser) -> None:
+    budget = command.add_argument_group("budget (give one)")
+    budget.add_argument("--size", help="the most that the whole file may take, such as 250MB or 7.5GiB")
+    budget.add_argument("--bpw", type=float, metavar="BITS", help="bits per weight, scales included")
+    budget.add_argument("--like", metavar="RECIPE", help="the size of llama.cpp's file of this name, such as Q4_K_M")
+    budget.add_argument("--max-kl", type=float, metavar="KL", help="the smallest file that measures at most this KL")
+    command.add_argument("--pin", action="append", metavar="GLOB=TYPE", help="fix some tensors' type; may be repeated")
+
+
+def _calibration(command: ArgumentParser) -> None:
+    _files(command, "--calibration", "text or JSON Lines files, or `none` (default: text that the model writes)")
+    command.add_argument("--effort", metavar="|".join(Effort), help="how much time to spend on quality")
+    _seed(command)
+
+
+def _files(command: ArgumentParser, flag: str, summary: str) -> None:
+    command.add_argument(flag, nargs="+", action="extend", metavar="FILE", help=summary)
+
+
+def _seed(command: ArgumentParser) -> None:
+    command.add_argument("--seed", type=int, metavar="N", help="the same seed gives the same result (default: 0)")

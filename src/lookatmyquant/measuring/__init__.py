@@ -1,0 +1,1 @@
+"""The damage that each option does to each piece."""

@@ -1,0 +1,125 @@
+"""Measuring by curvature: encode a sample of rows with each real code, and weigh the error by held-out gradients."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..effort import Settings
+from ..grammar.curvature import Curvature, choose_damping, with_lookup
+from ..grammar.encode import encode
+from ..model.products import squared_norms, weighted
+from ..model.source import Source
+from ..model.stack import Stack
+from ..model.trace import Stage, Trace
+from ..planning import Calibration
+from ..progress import track
+from ..text.calibration import Windows
+from .backward import Backward, Seen
+from .tally import Tally
+
+Damages = dict[str, dict[str, float]]  # by weight, then by program
+HEAD_ROWS = 8  # times the usual sample: a head has many rows, and very uneven ones
+
+
+def by_curvature(
+    source: Source,
+    stack: Stack,
+    trace: Trace,
+    menus: Mapping[str, Sequence[str]],
+    text: Windows,
+    settings: Settings,
+    seed: int,
+) -> tuple[Damages, Calibration]:
+    inputs = [stack.enter(text.fit) + stack.enter(text.check)]
+    for layer in track(range(len(stack.layers)), "Running the model"):
+        inputs.append([stack.run(layer, batch) for batch in inputs[-1]])
+
+    backward, findings = Backward(stack, seed), _Findings(source, menus, text, settings)
+    passing = backward.through_head(trace.head, track(inputs.pop(), "Measuring the head"))
+    [head] = _tallies([trace.head], passing, text, settings.sample_rows * HEAD_ROWS)
+    for layer in track(range(len(stack.layers))[::-1], "Measuring the layers"):
+        passing = backward.through_layer(layer, trace.stages[layer], inputs.pop())
+        for tally in _tallies(trace.stages[layer], passing, text, settings.sample_rows):
+            findings.add_stage(tally, tally.h)
+
+    # An error in a row of the table also reaches the model wherever that token is looked up.
+    gradients = torch.cat([gradient.flatten(0, 1) for gradient in backward.gradients])
+    fit, check = gradients.split([text.fit.numel(), text.check.numel()])
+    lookup = (squared_norms(fit, 1).sum() / head.h.trace()).nan_to_num(0, 0).item() if trace.tied else 0
+    curvature = findings.add_stage(head, with_lookup(head.h, lookup))
+    findings.add_lookups(trace.table, check, curvature if trace.tied else None)
+    return findings.damages, findings.calibration(lookup)
+
+
+def _tallies(stages: Sequence[Stage], passing: Iterable[list[Seen]], text: Windows, rows: int) -> list[Tally]:
+    tallies = [Tally(stage, text.fit.numel(), rows) for stage in stages]
+    for seen in passing:
+        for tally, part in zip(tallies, seen, strict=True):
+            tally.add(part)
+    return tallies
+
+
+@dataclass
+class _Findings:
+    source: Source
+    menus: Mapping[str, Sequence[str]]
+    text: Windows
+    settings: Settings
+
+    def __post_init__(self) -> None:
+        self.damages: Damages = {name: dict.fromkeys(menu, 0.0) for name, menu in self.menus.items()}
+        self.damping: dict[str, float] = {}
+        self.emphasis: dict[str, list[Tensor]] = defaultdict(list)
+
+    def add_stage(self, tally: Tally, h: Tensor) -> Curvature:
+        stage, emphasis = tally.stage, torch.cat(tally.emphasis)
+        self.emphasis[stage.kind].append(emphasis / (emphasis.mean() or 1))
+        inputs = torch.cat([seen.inputs for seen in tally.held_out])
+        gradients = [torch.cat(parts) for parts in zip(*(seen.gradients for seen in tally.held_out), strict=True)]
+        # [tokens, sampled rows], scaled so that the sample stands for the whole matrix
+        gradients = [g * sample.stands_for.sqrt() for g, sample in zip(gradients, tally.samples, strict=True)]
+        self.damping[stage.name] = choose_damping(h, weighted(inputs, squared_norms(torch.hstack(gradients), 1)))
+        curvature = Curvature(h, self.damping[stage.name])
+
+        rows = [
+            self.source.tensor(name)[sample.rows] for name, sample in zip(stage.linears, tally.samples, strict=True)
+        ]
+        sums: dict[str, dict[str, tuple[float, float]]] = defaultdict(dict)
+        for program, error in self._errors(stage.name, torch.cat(rows), curvature):
+            outputs = (inputs @ error.T.to(inputs.dtype)).split([len(part) for part in rows], 1)
+            for name, output, gradient in zip(stage.linears, outputs, gradients, strict=True):
+                effect = output.float().mul_(gradient).unflatten(0, self.text.check.shape)
+                sums[name][program] = effect.norm().item() ** 2, effect.sum(1).norm().item() ** 2
+        for name, by_program in sums.items():
+            # Errors at a window's tokens can push the same way. That ratio is noisy, so all programs share it.
+            ratios = [together / apart for apart, together in by_program.values() if apart] or [0]
+            for program, (apart, _) in by_program.items():
+                self.damages[name][program] += apart * sum(ratios) / len(ratios) / (2 * len(inputs))
+        return curvature
+
+    def add_lookups(self, table: str, gradients: Tensor, curvature: Curvature | None) -> None:
+        tokens, places = self.text.check.unique(return_inverse=True)
+        for program, error in self._errors(table, self.source.tensor(table)[tokens], curvature):
+            effect = (error[places.flatten()] * gradients).sum(1).view_as(places)
+            by_window = torch.zeros(len(places), len(tokens)).scatter_add_(1, places, effect)
+            self.damages[table][program] += by_window.square().sum().item() / (2 * places.numel())
+
+    def calibration(self, lookup: float) -> Calibration:
+        means = {kind: torch.stack(parts).mean(0).view_as(self.text.fit) for kind, parts in self.emphasis.items()}
+        return Calibration(
+            origin=self.text.origin,
+            fit=self.text.fit.int().numpy(),
+            check=self.text.check.int().numpy(),
+            emphasis={kind: (mean + 1e-6).log().half().numpy() for kind, mean in means.items()},
+            damping=self.damping,
+            lookup=lookup,
+        )
+
+    def _errors(self, name: str, rows: Tensor, curvature: Curvature | None) -> Iterable[tuple[str, Tensor]]:
+        for program in self.menus[name]:
+            error = encode(program, rows, curvature, self.settings.tries).dense() - rows
+            if error.any():
+                yield program, error

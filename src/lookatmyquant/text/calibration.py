@@ -1,0 +1,107 @@
+"""Calibration windows from the user's files: plain text, or JSON Lines of text or chat messages."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from jinja2 import TemplateError
+from torch import Tensor
+from transformers import PreTrainedTokenizerFast
+
+from ..effort import Settings
+from ..errors import InputError
+from ..files import read_text
+from ..planning import Calibration
+from .tokens import Message, chat_tokens, cut_windows, text_tokens
+
+WINDOW = 256  # tokens; for the same total, shorter windows are quicker to write and more varied
+FEWEST_TOKENS = 32
+MAX_BYTES = 2**30
+EXCERPT = 4096  # characters of plain text that stay together when a long file is sampled
+
+
+@dataclass(frozen=True)
+class Windows:
+    origin: str
+    fit: Tensor  # [windows, length]
+    check: Tensor
+
+    @classmethod
+    def of(cls, calibration: Calibration) -> "Windows":
+        return cls(calibration.origin, *(torch.from_numpy(x).long() for x in (calibration.fit, calibration.check)))
+
+
+def split_windows(origin: str, windows: Tensor, settings: Settings) -> Windows:
+    """Hold out the share of `windows` that `settings` asks for, evenly spaced."""
+    count = max(1, len(windows) * settings.check_windows // (settings.fit_windows + settings.check_windows))
+    held = torch.zeros(len(windows), dtype=torch.bool)
+    held[_spread(len(windows), count)] = True
+    return Windows(origin, windows[~held], windows[held])
+
+
+def read_windows(paths: Sequence[Path], tokenizer: PreTrainedTokenizerFast, settings: Settings, seed: int) -> Windows:
+    """As many windows as `settings` asks for, from all over the files and equally from each while it lasts."""
+    wanted = settings.fit_windows + settings.check_windows
+    generator = torch.Generator().manual_seed(seed)
+    streams = [_tokens(path, tokenizer, wanted * WINDOW, generator) for path in paths]
+    if (total := sum(map(len, streams))) < FEWEST_TOKENS:
+        raise InputError(
+            f"The calibration text has only {total} tokens. Give at least {FEWEST_TOKENS}, and ideally "
+            f"{wanted * WINDOW:,}, or leave out --calibration to let the model write its own."
+        )
+    tokens, left = [], wanted * WINDOW
+    for done, stream in enumerate(sorted(streams, key=len)):
+        tokens += stream[: left // (len(streams) - done)]
+        left = wanted * WINDOW - len(tokens)
+    windows = cut_windows(tokenizer, tokens, min(WINDOW, total // 2))[:wanted]
+    return split_windows(", ".join(path.name for path in paths), windows, settings)
+
+
+def _spread(length: int, count: int) -> Tensor:
+    return ((torch.arange(count) + 0.5) * length / count).long()
+
+
+def _tokens(path: Path, tokenizer: PreTrainedTokenizerFast, enough: int, generator: torch.Generator) -> list[int]:
+    """A file's documents in random order, up to `enough` tokens."""
+    text = read_text(path, MAX_BYTES).strip()
+    if not text:
+        raise InputError(f"The calibration file {path} is empty. Give text, or leave out --calibration.")
+    documents: Sequence[str | list[Message]]
+    if path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
+        documents = [_record(line, f"{path}, line {n}") for n, line in enumerate(text.split("\n"), 1) if line.strip()]
+    else:
+        documents = [text[start : start + EXCERPT] for start in range(0, len(text), EXCERPT)]
+    tokens: list[int] = []
+    for index in torch.randperm(len(documents), generator=generator).tolist():
+        document = documents[index]
+        try:
+            tokens += (
+                text_tokens(tokenizer, document) if isinstance(document, str) else chat_tokens(tokenizer, document)
+            )
+        except TemplateError as error:
+            raise InputError(f"The model's chat template refuses a chat in {path}: {error}. Correct it.") from error
+        if len(tokens) >= enough:
+            break
+    return tokens
+
+
+def _record(line: str, where: str) -> str | list[Message]:
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{where} is not valid JSON. Write one JSON object a line.") from error
+    match {key.lower(): value for key, value in record.items()} if isinstance(record, dict) else record:
+        case {"messages": [_, *_] as messages} | ([_, *_] as messages):
+            return [_message(message, where) for message in messages]
+        case {"text": str(text)} | str(text):
+            return text + "\n\n"
+    raise InputError(f'{where} holds no text. Write {{"text": "..."}} or {{"messages": [...]}}.')
+
+
+def _message(message: object, where: str) -> Message:
+    match {key.lower(): value for key, value in message.items()} if isinstance(message, dict) else None:
+        case {"role": str(role), "content": str(content)}:
+            return {"role": role.lower(), "content": content}
+    raise InputError(f'{where} has a message that is not {{"role": "...", "content": "..."}}. Correct it.')
