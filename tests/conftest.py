@@ -38,3 +38,10 @@ def llama_cpp() -> Callable[..., str]:
         return done.stdout + done.stderr
 
     return run
+
+
+@pytest.fixture(scope="session")
+def tiny_profile(tiny_model):
+    import lookatmyquant
+
+    return lookatmyquant.measure(tiny_model, effort="fast")

@@ -21,7 +21,7 @@ class Settings:
 
 
 SETTINGS = {
-    Effort.fast: Settings(fit_windows=48, check_windows=8, sample_rows=64, tries=16),
-    Effort.default: Settings(fit_windows=116, check_windows=24, sample_rows=128, tries=64),
+    Effort.fast: Settings(fit_windows=48, check_windows=8, sample_rows=64, tries=32),
+    Effort.default: Settings(fit_windows=116, check_windows=20, sample_rows=128, tries=96),
     Effort.max: Settings(fit_windows=464, check_windows=58, sample_rows=256, tries=256),
 }

@@ -51,13 +51,16 @@ def random_profile(layout, calibrated=True):
             yield Option(program=name, bytes=size, damage=damage, decode_ops=weights)
 
     tokens = rng.integers(300, size=(3, 8), dtype=np.int32)
+    weighing = {"emphasis": {"q": np.float16(tokens[:2] % 5 - 2)}, "damping": {"q": 0.125}, "lookup": 0.2}
     return Profile(
         model=ModelId(name="example/tiny", revision=None, fingerprint="0123abcd"),
         layout=layout,
         effort=Effort.default,
         seed=0,
         options={piece.name: tuple(options(piece)) for piece in layout.pieces},
-        calibration=Calibration(origin="random tokens", fit=tokens[:2], check=tokens[2:]) if calibrated else None,
+        calibration=Calibration(origin="random tokens", fit=tokens[:2], check=tokens[2:], **weighing)
+        if calibrated
+        else None,
     )
 
 

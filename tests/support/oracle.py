@@ -26,3 +26,18 @@ def _prompt(model: Path, text: str) -> Path:
     path = model.with_suffix(".txt")
     path.write_bytes(text.encode())
     return path
+
+
+def write_imatrix(path: Path, importance: dict[str, torch.Tensor]) -> None:
+    """An importance matrix for llama-quantize, from each tensor's Σx² by column."""
+    writer = gguf.GGUFWriter(path, "imatrix")
+    writer.add_array("imatrix.datasets", ["test"])
+    writer.add_uint32("imatrix.chunk_count", 1)
+    writer.add_uint32("imatrix.chunk_size", 1)
+    for name, sums in importance.items():
+        writer.add_tensor(f"{name}.in_sum2", (sums / sums.mean()).float().numpy()[None])
+        writer.add_tensor(f"{name}.counts", torch.ones(1, 1).numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()

@@ -87,7 +87,7 @@ def _candidates(shape: Shape, count: int) -> np.ndarray:
     else:
         # Uneven levels are not symmetric, so the largest weight may do better at either end.
         spacing, last = ((shape.high - shape.low) / 15, shape.high) if shape.curved else (1, shape.low)
-        inward, outward = -0.1 * shape.low + 0.15 * spacing, 1.5 * spacing
+        inward, outward = -0.1 * shape.low + 0.8 * spacing, 2 * spacing
         where = np.column_stack([0 * index, index / spread])
         ends, gap = np.column_stack([0 * index, np.where(index % 2, last, shape.low)]), (1 + shape.curved) / spread
         directions = np.column_stack([0 * step, (-1) ** step])

@@ -1,12 +1,12 @@
 """Calibration windows from the user's files: plain text, or JSON Lines of text or chat messages."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from jinja2 import TemplateError
+from pydantic_core import from_json
 from torch import Tensor
 from transformers import PreTrainedTokenizerFast
 
@@ -65,13 +65,14 @@ def _spread(length: int, count: int) -> Tensor:
 
 def _tokens(path: Path, tokenizer: PreTrainedTokenizerFast, enough: int, generator: torch.Generator) -> list[int]:
     """A file's documents in random order, up to `enough` tokens."""
-    text = read_text(path, MAX_BYTES).strip()
-    if not text:
+    text = read_text(path, MAX_BYTES)
+    if not text.strip():
         raise InputError(f"The calibration file {path} is empty. Give text, or leave out --calibration.")
     documents: Sequence[str | list[Message]]
     if path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
         documents = [_record(line, f"{path}, line {n}") for n, line in enumerate(text.split("\n"), 1) if line.strip()]
     else:
+        text = text.strip()
         documents = [text[start : start + EXCERPT] for start in range(0, len(text), EXCERPT)]
     tokens: list[int] = []
     for index in torch.randperm(len(documents), generator=generator).tolist():
@@ -89,8 +90,8 @@ def _tokens(path: Path, tokenizer: PreTrainedTokenizerFast, enough: int, generat
 
 def _record(line: str, where: str) -> str | list[Message]:
     try:
-        record = json.loads(line)
-    except (ValueError, RecursionError) as error:
+        record = from_json(line)
+    except ValueError as error:
         raise InputError(f"{where} is not valid JSON. Write one JSON object a line.") from error
     match {key.lower(): value for key, value in record.items()} if isinstance(record, dict) else record:
         case {"messages": [_, *_] as messages} | ([_, *_] as messages):

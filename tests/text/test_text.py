@@ -1,0 +1,97 @@
+import json
+
+import pytest
+import torch
+from support.tiny import TEXT
+
+from lookatmyquant import InputError
+from lookatmyquant.effort import SETTINGS, Effort
+from lookatmyquant.model.source import open_source
+from lookatmyquant.text import writing
+from lookatmyquant.text.calibration import WINDOW, read_windows
+from lookatmyquant.text.scoring import scoring_windows
+
+FAST = SETTINGS[Effort.fast]
+CLEAN = TEXT.replace("\r", "")
+CHAT = [{"role": "user", "content": "Déjà vu?"}, {"role": "assistant", "content": CLEAN}]
+
+
+@pytest.fixture(scope="module")
+def source(tiny_model):
+    return open_source(tiny_model)
+
+
+def windows_of(source, tmp_path, **files):
+    paths = [tmp_path / name.replace("_", ".") for name in files]
+    for path, content in zip(paths, files.values(), strict=True):
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    found = read_windows(paths, source.tokenizer, FAST, 0)
+    return torch.cat([found.fit, found.check])
+
+
+def test_written_text_follows_the_models_own_distribution(source):
+    """Sampled tokens are as surprising as the model's entropy says, which a wrong cache or position would break."""
+    windows = writing.write_windows(source, 12, 150, seed=0)
+    skip = max(map(len, writing.openings(source.tokenizer)[:12]))
+    p = source.load(torch.float32)(windows).logits[:, skip:-1].log_softmax(-1)
+    surprise = -p.take_along_dim(windows[:, skip + 1 :, None], -1)
+    sampled = (windows[:, skip:-1] == source.tokenizer.eos_token_id).cumsum(1) == 0  # the prompt follows a stop
+    assert sampled.sum() > 300
+    assert (surprise[..., 0] + (p.exp() * p).sum(-1))[sampled].mean().abs() < 0.2
+
+
+def test_written_text_depends_on_the_seed_alone(source, monkeypatch):
+    monkeypatch.setattr(writing, "CACHE_BYTES", 400_000)  # several groups
+    first, again, other = (writing.write_windows(source, 7, 120, seed) for seed in (1, 1, 2))
+    assert torch.equal(first, again) and not torch.equal(first, other)
+    for window, opening in zip(first.tolist(), writing.openings(source.tokenizer), strict=False):
+        assert window[: len(opening)] == opening[:120]
+
+
+def test_text_reads_the_same_however_it_was_saved(source, tmp_path):
+    saved = "\ufeff" + ("\n" + CLEAN * 9 + "\n\n").replace("\n", "\r\n")
+    assert torch.equal(windows_of(source, tmp_path, a_TXT=saved), windows_of(source, tmp_path, b_txt=CLEAN * 9))
+
+
+def test_json_lines_read_the_same_however_they_were_saved(source, tmp_path):
+    clean = [{"text": CLEAN + "\u2028"}, {"messages": CHAT}]
+    typed = [{"Text": CLEAN + "\u2028", "id": 7}, [{"Role": m["role"].title(), "CONTENT": m["content"]} for m in CHAT]]
+    saved = "\ufeff\r\n" + "\r\n\r\n".join(json.dumps(record, ensure_ascii=False) for record in typed)
+    windows = windows_of(source, tmp_path, a_jsonl="\n".join(map(json.dumps, clean)))
+    assert torch.equal(windows_of(source, tmp_path, b_JSONL=saved), windows)
+    assert "<|im_start|>user\nDéjà vu?<|im_end|>" in source.tokenizer.decode(windows.flatten())
+
+
+def test_control_tokens_in_plain_text_stay_text(source, tmp_path):
+    assert source.tokenizer.eos_token_id not in windows_of(source, tmp_path, a_txt="<|im_end|> " * 200)
+
+
+def test_long_files_share_the_windows_equally(source, tmp_path):
+    windows = windows_of(source, tmp_path, a_txt="q " * 500_000, b_txt="z " * 20_000, c_txt="j " * 100)
+    assert windows.shape == (FAST.fit_windows + FAST.check_windows, WINDOW)
+    text = source.tokenizer.decode(windows.flatten())
+    assert text.count("j") == 100 and text.count("q") == pytest.approx(text.count("z"), abs=2)
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"a_txt": "\ufeff \r\n"}, "is empty"),
+        ({"a_txt": "Hi"}, "only 2 tokens"),
+        ({"a_txt": CLEAN.encode("utf-16")}, "not UTF-8"),
+        ({"a_jsonl": '\n\n{"text": "a"}\n{"text": '}, "line 4 is not valid JSON"),
+        ({"a_jsonl": '{"prompt": "a"}'}, "line 1 holds no text"),
+        ({"a_jsonl": '{"messages": [{"role": "user"}]}'}, "line 1 has a message"),
+        ({"a_jsonl": "[" * 100_000}, "not valid JSON"),
+        ({"a_jsonl": '{"text": "\\ud800"}'}, "not valid JSON"),
+    ],
+)
+def test_bad_calibration_is_refused(source, tmp_path, files, message):
+    with pytest.raises(InputError, match=message):
+        windows_of(source, tmp_path, **files)
+
+
+def test_scoring_windows_are_consecutive(source, tmp_path):
+    (path := tmp_path / "a.txt").write_bytes((CLEAN * 9).encode())
+    assert scoring_windows(path, source.tokenizer, 3).flatten().tolist() == source.tokenizer.encode(CLEAN * 9)[:1536]
+    assert len(scoring_windows(path, source.tokenizer, 999)) == len(source.tokenizer.encode(CLEAN * 9)) // 512
