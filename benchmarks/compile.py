@@ -68,7 +68,7 @@ def main() -> None:
                 "compile", given.model, "--effort", given.effort, "--like", recipe, "-o", path, "--json"
             )
             built = json.loads(output)
-            note = f"{built['bytes']:,} bytes; KL predicted {built['predicted_kl']:.5f}, measured {built['measured_kl']:.5f}"
+            note = "{bytes:,} bytes; KL predicted {predicted_kl:.5f}, measured {measured_kl:.5f}".format_map(built)
             report(f"compile --like {recipe}, profile cached", seconds, note)
             report("the same plus measure", seconds + measuring)
     report("plan", lamq("plan", profile, "--like", given.like[0], "-o", given.folder / "plan.json")[0])

@@ -24,7 +24,7 @@ from lookatmyquant.codes.matmul import linear
 from lookatmyquant.effort import SETTINGS, Effort
 from lookatmyquant.formats.read import read_weights
 from lookatmyquant.formats.write import gguf_layout
-from lookatmyquant.grammar.curvature import Curvature, choose_damping
+from lookatmyquant.grammar.curvature import Curvature, fitted_curvature
 from lookatmyquant.grammar.encode import encode
 from lookatmyquant.model.products import add_product
 from lookatmyquant.model.source import open_source
@@ -53,7 +53,7 @@ def stage_statistics(source, layer, windows):
         for x in (x for i, x in enumerate(inputs) if i % 4):
             add_product(h, x, x)
         names = [name.replace(f".{layer}.", ".0.") for name in stage.linears]
-        yield names, h, choose_damping(h, torch.cat(inputs[::8])), torch.cat(inputs[4::8])
+        yield names, h, fitted_curvature(h, torch.cat(inputs[::8])).damping, torch.cat(inputs[4::8])
 
 
 def one_layer(source, layer, folder):

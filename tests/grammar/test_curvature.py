@@ -3,7 +3,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lookatmyquant.grammar.curvature import Curvature, choose_damping, damped, importance_order
+from lookatmyquant.grammar.curvature import Curvature, damped, fitted_curvature, importance_order
 
 
 def randn(*shape, seed=0):
@@ -30,15 +30,15 @@ def test_solve_is_the_damped_inverse():
 
 def test_damping_is_heavy_when_h_overfits_and_light_when_it_does_not():
     noise = randn(4300, 256)
-    assert choose_damping(noise[:300].T @ noise[:300], noise[300:]) >= 0.5
+    assert fitted_curvature(noise[:300].T @ noise[:300], noise[300:]).damping >= 0.5
     x = randn(12_000, 32) @ randn(32, 256, seed=1) + 0.1 * randn(12_000, 256, seed=2)
-    assert choose_damping(x[:10_000].T @ x[:10_000], x[10_000:]) <= 0.03
+    assert fitted_curvature(x[:10_000].T @ x[:10_000], x[10_000:]).damping <= 0.03
 
 
 def test_h_that_rounding_made_indefinite_still_factors():
     x = randn(8, 256).bfloat16() + 20
-    _, metric = Curvature((x.T @ x).float(), 1e-4).sorted_metric()
-    assert metric.feedback.isfinite().all() and (metric.cost > 0).all()
+    _, h = Curvature((x.T @ x).float(), 1e-4).sorted_factor()
+    assert h.upper.isfinite().all() and (h.cost > 0).all()
 
 
 @pytest.mark.parametrize("signal", [0, 0.5, 10])

@@ -85,22 +85,25 @@ def test_svd_llm_is_the_whitened_truncation(shape):
 @pytest.mark.parametrize("type", ["integers(3)", "gaussian(3)", "floats('e2m1')", "levels([-2, 0.5, 1])"])
 @pytest.mark.parametrize("span", [1, 32, 100])
 def test_the_sweep_is_an_unblocked_one(type, span):
-    code, weights, (covariance, metric) = read(type).value, gaussians(80, 50), correlated(80)
+    code, weights, (covariance, _) = read(type).value, gaussians(80, 50), correlated(80)
     wanted = with_feedback(weights, covariance, 1, lambda targets, _: code.decode(code.settle(targets, None)))
-    assert rows_that_agree(code.decode(sweep(weights, metric, code, span)).T, wanted.T) >= 0.9
+    assert rows_that_agree(code.decode(sweep(weights, factor(covariance.float()), code, span)).T, wanted.T) >= 0.9
 
 
 @pytest.mark.parametrize("type", ["e8(2)", "trellis(2, 8)"])
 def test_the_span_does_not_matter_to_vector_codes(type):
-    code, weights, (_, metric) = read(type).value, gaussians(96, 64), correlated(96)
-    whole, parts = code.decode(code.settle(weights, metric)), code.decode(sweep(weights, metric, code, 32))
+    code, weights, (covariance, metric) = read(type).value, gaussians(96, 64), correlated(96)
+    whole, parts = (
+        code.decode(code.settle(weights, metric)),
+        code.decode(sweep(weights, factor(covariance.float()), code, 32)),
+    )
     assert rows_that_agree(parts.T, whole.T) >= 0.9
 
 
-@pytest.mark.parametrize("columns", [1, 100, 451])
+@pytest.mark.parametrize("columns", [1, 100, 1151])
 def test_the_factor_inverts_h(columns):
     covariance, wanted = correlated(columns)
-    metric = factor(covariance.float())
+    metric = factor(covariance.float())[:]
     torch.testing.assert_close(metric.feedback, wanted.feedback, atol=1e-3, rtol=0)
     torch.testing.assert_close(metric.cost, wanted.cost, atol=0, rtol=1e-3)
 

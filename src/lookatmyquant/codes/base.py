@@ -21,10 +21,6 @@ class Metric:
     feedback: Tensor  # [columns, columns], unit upper triangular; empty where columns are weighed but pass nothing on
     cost: Tensor  # [columns]
 
-    def __getitem__(self, span: slice) -> "Metric":
-        """The metric of a run of columns, when those before it are settled and those after it are free."""
-        return Metric(self.feedback[span, span], self.cost[span])
-
 
 class Code(Protocol):
     """A set of values that a matrix may take. Matrices are [columns, rows] here, so that a column is contiguous."""

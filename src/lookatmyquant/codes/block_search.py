@@ -82,18 +82,36 @@ class Tile(NamedTuple):
 
 
 @inner
+def _moved_pair(tile: Tile, j: int, start: int, count: int) -> Any:
+    """Targets j and j + 1 after the first `count` misses of the group at `start`. Two keep the processor busy."""
+    x, y = load(tile.targets, j), load(tile.targets, j + 1)
+    if tile.pull.size:
+        first, second = tile.pull[j, start:], tile.pull[j + 1, start:]
+        for k in range(count):
+            miss = load(tile.misses, k)
+            x, y = x - miss * first[k], y - miss * second[k]
+    return x, y
+
+
+@inner
+def _round(tile: Tile, j: int, x: Lanes, scale: Lanes, inverse: Lanes, shape: Shape) -> Lanes:
+    level = _level(x * inverse, shape)
+    miss = x - level * scale
+    store(tile.levels, j, level)
+    store(tile.misses, j, miss)
+    return miss
+
+
+@inner
 def _settle_group(tile: Tile, start: int, scale: Lanes, offset: Lanes, shape: Shape) -> Lanes:
     """Round a group's columns in turn, leaving their levels and misses in the tile. Returns the cost."""
     inverse, total = 1.0 / scale, splat(0.0)
-    for j in range(shape.group):
-        x = load(tile.targets, start + j) - offset
-        for k in range(j if tile.pull.size else 0):
-            x -= load(tile.misses, k) * tile.pull[start + j, start + k]
-        level = _level(x * inverse, shape)
-        miss = x - level * scale
-        store(tile.levels, j, level)
-        store(tile.misses, j, miss)
-        total += miss * miss * tile.cost[start + j]
+    for j in range(0, shape.group, 2):
+        x, y = _moved_pair(tile, start + j, start, j)
+        x = _round(tile, j, x - offset, scale, inverse, shape)
+        between = tile.pull[start + j + 1, start + j] if tile.pull.size else np.float32(0)
+        y = _round(tile, j + 1, y - offset - x * between, scale, inverse, shape)
+        total += x * x * tile.cost[start + j] + y * y * tile.cost[start + j + 1]
     return total
 
 
@@ -155,11 +173,10 @@ def _settle_tile(tile: Tile, shape: Shape, rough: Array, tries: Array, out: Arra
         _settle_group(tile, start, scale, offset, shape)
         for j in range(shape.group):
             store(tile.targets, start + j, load(tile.levels, j))
-        for j in range(start + shape.group, columns if tile.pull.size else 0):
-            x = load(tile.targets, j)
-            for k in range(shape.group):
-                x -= load(tile.misses, k) * tile.pull[j, start + k]
+        for j in range(start + shape.group, columns if tile.pull.size else 0, 2):
+            x, y = _moved_pair(tile, j, start, shape.group)
             store(tile.targets, j, x)
+            store(tile.targets, j + 1, y)
         row = start // shape.group * 4
         store(out, row, scale)
         store(out, row + 1, offset)

@@ -25,7 +25,7 @@ class BlockCode:
     name: str
     shape: Shape
     layout: Layout  # the fields, each [blocks, entries], as the byte columns of a block
-    tries: int = 32  # candidate scales for each group
+    tries: int = 32  # candidate scales and offsets for each group
 
     @property
     def block(self) -> int:
@@ -38,7 +38,8 @@ class BlockCode:
         levels = torch.empty(columns, rows, dtype=torch.int8)
         found = torch.empty(columns // shape.group * 4, rows)
         problem = tuple(part.contiguous().numpy() for part in (weights, pull, cost))
-        tries = _candidates(shape, min(ROUGH_TRIES, self.tries)), _candidates(shape, self.tries)
+        count = self.tries if shape.offset else -(-self.tries // 4)  # a scale alone is a line to search, not a plane
+        tries = _candidates(shape, min(ROUGH_TRIES, count)), _candidates(shape, count)
         in_parallel(settle_blocks, -(-rows // LANES), problem, shape, *tries, levels.numpy(), found.numpy())
 
         fields = {"levels": levels}

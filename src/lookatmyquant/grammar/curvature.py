@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ..codes.base import Metric
 from ..codes.matmul import linear
-from .triangular import factor
+from .triangular import Factor, factor
 
 GGML_RUNS = (256, 32, 16)  # an order that keeps these together suits every ggml type, so all share one factor
 DAMPINGS = (2.0, 0.5, 0.125, 0.03, 0.008)
+SAMPLE = 256  # rows that are enough to judge a whole matrix by
 WORTHWHILE = 0.98  # less damping must cut the held-out error to this share, since other text differs still more
 
 
@@ -21,41 +21,38 @@ class Curvature:
 
     h: Tensor  # [columns, columns]
     damping: float
-    _sorted: dict[tuple[int, ...], tuple[Tensor, Metric]] = field(default_factory=dict, repr=False)
+    _sorted: dict[tuple[int, ...], tuple[Tensor, Factor]] = field(default_factory=dict, repr=False)
 
-    def sorted_metric(self, keep: tuple[int, ...] = GGML_RUNS) -> tuple[Tensor, Metric]:
-        """The columns by falling importance, and the metric in that order."""
+    def sorted_factor(self, keep: tuple[int, ...] = GGML_RUNS) -> tuple[Tensor, Factor]:
+        """The columns by falling importance, and the factor in that order."""
         if keep not in self._sorted:
             order = importance_order(self.h.diagonal(), keep)
-            self._sorted[keep] = order, _damped_factor(self.h[order][:, order], self.damping)
+            self._sorted[keep] = order, _damped_factor(self.h, order, self.damping)
         return self._sorted[keep]
 
     def solve(self, rows: Tensor) -> Tensor:
         """rows·H⁻¹, with H damped."""
-        order, metric = self.sorted_metric()
-        return linear(self._whitened(rows) / metric.cost.sqrt(), metric.feedback.T)[:, order.argsort()]
+        order, h = self.sorted_factor()
+        return h.divided(h.whitened(rows[:, order]) / h.cost.sqrt())[:, order.argsort()]
 
     def agreement(self, one: Tensor, other: Tensor) -> float:
         """How much of the regression (one + other)·H⁻¹ would hold on new text, when each half saw its own tokens.
 
         Noise is in the size of their sum but not in their inner product, so the ratio is the best shrinkage.
         """
-        one, other = self._whitened(one), self._whitened(other)
+        order, h = self.sorted_factor()
+        one, other = (h.whitened(rows[:: -(-len(rows) // SAMPLE), order]) for rows in (one, other))
         return (4 * (one * other).sum() / (one + other).square().sum()).nan_to_num(0).clamp(0, 1).item()
 
-    def _whitened(self, rows: Tensor) -> Tensor:
-        order, metric = self.sorted_metric()
-        return linear(rows[:, order], metric.feedback) / metric.cost.sqrt()
 
-
-def _damped_factor(h: Tensor, damping: float) -> Metric:
+def _damped_factor(h: Tensor, order: Tensor, damping: float) -> Factor:
     """H is summed from 16-bit products, whose rounding can outweigh a small damping. More is then needed."""
     try:
-        return factor(damped(h, damping))
+        return factor(damped(h, damping, order), overwrite=True)
     except torch.linalg.LinAlgError:
         if damping >= DAMPINGS[0]:
             raise
-        return _damped_factor(h, 4 * damping)
+        return _damped_factor(h, order, 4 * damping)
 
 
 def importance_order(importance: Tensor, keep: Sequence[int] = ()) -> Tensor:
@@ -68,30 +65,27 @@ def importance_order(importance: Tensor, keep: Sequence[int] = ()) -> Tensor:
     return order.flatten()
 
 
-def damped(h: Tensor, damping: float) -> Tensor:
+def damped(h: Tensor, damping: float, order: Tensor | None = None) -> Tensor:
     """H + damping·(its diagonal + the diagonal's mean) / 2: a shrunken estimate that holds up on unseen text."""
-    result = h.clone()
-    result.diagonal().add_(damping * (h.diagonal() + (h.diagonal().mean() or 1)) / 2)
+    result = h.clone() if order is None else h[order[:, None], order]
+    result.diagonal().add_(damping * (result.diagonal() + (h.diagonal().mean() or 1)) / 2)
     return result
 
 
-def choose_damping(h: Tensor, held_out: Tensor) -> float:
-    """The damping at which error feedback leaves the least error on `held_out` inputs, [tokens, columns].
+def fitted_curvature(h: Tensor, held_out: Tensor) -> Curvature:
+    """H with the damping at which error feedback leaves the least error on `held_out` inputs, [tokens, columns].
 
-    Rounding misses are close to white noise, and the sweep turns them into errors by misses·feedback. That takes
-    one triangular solve to imitate, with no need to encode anything.
+    Rounding misses are close to white noise, so one triangular solve imitates a sweep with no need to encode anything.
     """
-    order = importance_order(h.diagonal(), GGML_RUNS).flip(0)
-    h, back = h[order][:, order], order.argsort()
     misses = torch.randn(64, len(h), generator=torch.Generator().manual_seed(0))
-    best, least = DAMPINGS[0], torch.inf
-    for damping in DAMPINGS:
-        lower, failed = torch.linalg.cholesky_ex(damped(h, damping))
-        errors = torch.linalg.solve_triangular(lower, misses * lower.diagonal(), upper=False, left=False)
-        error = (held_out @ errors[:, back].T.to(held_out.dtype)).float().square().sum().item()
-        if failed or not error < WORTHWHILE * least:
+    best, least = Curvature(h, DAMPINGS[0]), torch.inf
+    for curvature in (Curvature(h, damping) for damping in DAMPINGS):
+        order, factored = curvature.sorted_factor()
+        errors = factored.divided(misses)[:, order.argsort()]
+        error = linear(held_out, errors.to(held_out.dtype)).float().square().sum().item()
+        if not error < WORTHWHILE * least:
             break
-        best, least = damping, error
+        best, least = curvature, error
     return best
 
 

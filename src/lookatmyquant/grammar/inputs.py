@@ -7,11 +7,10 @@ from functools import cache, cached_property
 import torch
 from torch import Tensor
 
-from ..codes.base import Metric
 from ..codes.matmul import linear, product
 from ..errors import InputError
 from .curvature import Curvature, damped, importance_order
-from .triangular import factor
+from .triangular import Factor, factor
 
 SAMPLE = 512  # tokens are sampled at a stride that leaves at least this many
 STRIP = 256  # rows of H in one product
@@ -62,7 +61,7 @@ class Inputs:
 
     def __init__(self, gather: Callable[[], Sums], drift: Callable[[], Tensor] | None = None) -> None:
         self._gather, self._drift = gather, drift
-        self._metrics: dict[object, tuple[Tensor | None, Metric]] = {}
+        self._factors: dict[object, tuple[Tensor | None, Factor]] = {}
 
     @cached_property
     def sums(self) -> Sums:
@@ -79,17 +78,17 @@ class Inputs:
     def order(self, keep: tuple[int, ...] | None) -> Tensor | None:
         return None if keep is None else importance_order(self.curvature.h.diagonal(), keep)
 
-    def metric(self, keep: tuple[int, ...] | None, damping: float | None) -> tuple[Tensor | None, Metric]:
-        """The order, and the metric in it. `damping` is a share of H's mean diagonal; None is the curvature's own."""
+    def factor(self, keep: tuple[int, ...] | None, damping: float | None) -> tuple[Tensor | None, Factor]:
+        """The order, and H's factor in it. `damping` is a share of H's mean diagonal; None is the curvature's own."""
         if damping is None and keep is not None:
-            return self.curvature.sorted_metric(keep)
-        if (keep, damping) not in self._metrics:
+            return self.curvature.sorted_factor(keep)
+        if (keep, damping) not in self._factors:
             h, order = self.curvature.h, self.order(keep)
             h = h if order is None else h.index_select(0, order).index_select(1, order)
             h = damped(h, self.curvature.damping if damping is None else 0)
             h.diagonal().add_((damping or 0) * (h.diagonal().mean() or 1))
-            self._metrics[keep, damping] = order, factor(h)
-        return self._metrics[keep, damping]
+            self._factors[keep, damping] = order, factor(h, overwrite=True)
+        return self._factors[keep, damping]
 
     def through(self, change: Change, diagonal: bool = False) -> "Inputs":
         """The inputs in another basis. Unless the change is `diagonal`, their magnitude is taken from the sample."""

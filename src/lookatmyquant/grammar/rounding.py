@@ -16,6 +16,7 @@ from .inputs import Inputs
 from .network import Matrix
 from .nodes import Link, Node, Product, node_of
 from .sweep import sweep, unsorted
+from .triangular import Factor
 from .types import floats, integers
 from .word import Word
 
@@ -30,7 +31,7 @@ def restricted(matrix: Matrix, type: Word, inputs: Inputs | None, feedback: tupl
     if order is not None:
         weights = weights.contiguous().index_select(0, order)
     grid = Grid(matrix.rule, type, weights, matrix.group) if matrix.rule else None
-    fields = _settled(weights, type, grid, metric, feedback[0] if feedback else None)
+    fields = _settled(weights, type, grid, metric, feedback[0] if feedback else 0)
     nodes = [Node(Link("codes"), type, (weights.shape[0], weights.shape[1]), fields), *(grid.nodes() if grid else [])]
     if order is not None:
         nodes = _put_back(nodes, order, matrix.keep or ())
@@ -57,14 +58,14 @@ def _check(matrix: Matrix, type: Word) -> None:
 
 def _metric(
     matrix: Matrix, type: Word, inputs: Inputs | None, feedback: tuple[int, float | None] | None
-) -> tuple[Tensor | None, Metric | None]:
+) -> tuple[Tensor | None, Factor | Metric | None]:
     if inputs is None:
         if matrix.keep is not None:
             raise InputError("order needs data until the matrix is restricted. Remove the fit_to('weights') after it.")
         return None, None
     if feedback:
         try:
-            return inputs.metric(matrix.keep, feedback[1])
+            return inputs.factor(matrix.keep, feedback[1])
         except torch.linalg.LinAlgError:
             raise InputError("H is singular. Raise the sweep's damping, or give more varied inputs.") from None
     order = inputs.order(matrix.keep)
@@ -74,9 +75,9 @@ def _metric(
     return order, Metric(torch.empty(0, 0), cost if order is None else cost[order])
 
 
-def _settled(weights: Tensor, type: Word, grid: Grid | None, metric: Metric | None, span: int | None) -> Fields:
+def _settled(weights: Tensor, type: Word, grid: Grid | None, metric: Factor | Metric | None, span: int) -> Fields:
     code = type.value
-    if metric is None or span is None:
+    if not isinstance(metric, Factor):
         return (grid.code(slice(0, len(weights))) if grid else code).settle(weights, metric)
     span += -span % code.block
     if grid and grid.span(span) % code.block:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..codes.base import Code, Fields, Metric
 from ..codes.matmul import product
+from .triangular import Factor
 
 SPAN = 256  # columns settled between matrix products
 
@@ -14,34 +15,37 @@ Targets = Callable[[slice], Tensor]
 """Any columns that are not yet settled, as the errors so far have moved them."""
 
 
-def sweep(weights: Tensor, metric: Metric, code: Code | Callable[[slice, Targets], Code], span: int = SPAN) -> Fields:
+def sweep(weights: Tensor, h: Factor, code: Code | Callable[[slice, Targets], Code], span: int = SPAN) -> Fields:
     """The fields of `weights` [columns, rows] in `code`. `span` is a multiple of the code's block.
 
     A code that differs along the row is given as a function, which is asked just before each span is settled.
     """
     weights, columns = weights.float().contiguous(), len(weights)
-    misses = torch.empty(max(columns - 1, 0) // span * span, weights.shape[1])  # the last span's move nothing
+    errors = torch.empty(max(columns - 1, 0) // span * span, weights.shape[1])  # the last span's move nothing
     parts = []
     for start in range(0, columns, span):
         now = slice(start, min(start + span, columns))
-        wanted = _moved(weights, metric, misses[:start], now)
+        metric = h[now]
+        wanted = _moved(weights, h, errors[:start], metric)
 
         def targets(some: slice, now: slice = now, wanted: Tensor = wanted) -> Tensor:
-            return wanted if some == now else _moved(weights, metric, misses[: now.start], some)
+            if some.stop > now.stop:
+                wanted = _moved(weights, h, errors[: now.start], h[now.start : some.stop])
+            return wanted[some.start - now.start : some.stop - now.start]
 
         here = code(now, targets) if callable(code) else code
-        parts.append(here.settle(wanted, metric[now]))
-        if now.stop < columns:  # error = feedbackᵀ·misses, solved from the right because LAPACK then copies nothing
-            error, feedback = (wanted - here.decode(parts[-1])).T, metric[now].feedback
-            misses[now] = torch.linalg.solve_triangular(feedback, error, upper=True, left=False, unitriangular=True).T
+        parts.append(here.settle(wanted, metric))
+        if now.stop < columns:
+            torch.sub(weights[now], here.decode(parts[-1]), out=errors[now])
     return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
 
-def _moved(weights: Tensor, metric: Metric, misses: Tensor, columns: slice) -> Tensor:
-    if not len(misses):
+def _moved(weights: Tensor, h: Factor, errors: Tensor, metric: Metric) -> Tensor:
+    """The best values for the columns of `metric`, which come straight after those that left `errors`."""
+    columns = slice(len(errors), len(errors) + len(metric.cost))
+    if not len(errors):
         return weights[columns]
-    pull = product(metric.feedback[: len(misses), columns].T, misses)
-    return torch.sub(weights[columns], pull, out=pull)
+    return product(metric.feedback.T, product(h.upper[: len(errors), columns].T, errors)).add_(weights[columns])
 
 
 def unsorted(fields: Fields, order: Tensor) -> Fields:

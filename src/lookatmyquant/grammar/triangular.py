@@ -1,4 +1,6 @@
-"""The triangular factor of H⁻¹, by halves, so that nearly all the work is large matrix products."""
+"""H's triangular factor, found a panel at a time, so that nearly all the work is matrix products."""
+
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -6,26 +8,45 @@ from torch import Tensor
 from ..codes.base import Metric
 from ..codes.matmul import linear, product
 
-SMALL = 192  # columns left to LAPACK
+PANEL = 512  # columns left to LAPACK
 
 
-def factor(h: Tensor) -> Metric:
-    """The metric of a positive definite H."""
-    root = torch.zeros(h.shape, dtype=h.dtype)
-    _invert(h, root)
-    pivots = root.diagonal().clone()
-    return Metric(root.div_(pivots[:, None]), pivots**-2)
+@dataclass(frozen=True)
+class Factor:
+    """H = upper·diag(cost)·upperᵀ, so that a row's error e costs Σ cost·(e·upper)²."""
+
+    upper: Tensor  # [columns, columns], unit upper triangular
+    cost: Tensor  # [columns]
+
+    def __getitem__(self, span: slice) -> Metric:
+        """The metric of a run of columns, when those before it are settled and those after it are free."""
+        return Metric(_inverse(self.upper[span, span]), self.cost[span])
+
+    def whitened(self, rows: Tensor) -> Tensor:
+        """rows·R⁻ᵀ, where H = R·Rᵀ."""
+        return torch.linalg.solve_triangular(self.upper.T, rows, upper=False, left=False) / self.cost.sqrt()
+
+    def divided(self, rows: Tensor) -> Tensor:
+        """rows·upper⁻¹: the errors that leave these misses."""
+        return torch.linalg.solve_triangular(self.upper, rows, upper=True, left=False)
 
 
-def _invert(h: Tensor, root: Tensor) -> None:
-    """Fill in the upper triangular `root` such that H⁻¹ = rootᵀ·root."""
-    if len(h) <= SMALL:
-        upper = torch.linalg.cholesky(h.flip(0, 1)).flip(0, 1)  # H = upper·upperᵀ
-        root.copy_(torch.linalg.solve_triangular(upper, torch.eye(len(h), dtype=h.dtype), upper=True))
-        return
-    top, bottom = slice(len(h) // 2), slice(len(h) // 2, None)
-    _invert(h[bottom, bottom], root[bottom, bottom])
-    last = root[bottom, bottom].contiguous()
-    corner = linear(h[top, bottom], last)  # of `upper`
-    _invert(linear(corner, corner).neg_().add_(h[top, top]), root[top, top])
-    torch.neg(product(root[top, top], product(corner, last)), out=root[top, bottom])
+def factor(h: Tensor, overwrite: bool = False) -> Factor:
+    """Of a positive definite H. With `overwrite`, the factor takes over H's memory."""
+    upper, cost = h if overwrite else torch.empty_like(h), torch.empty(len(h), dtype=h.dtype)
+    panels: list[Tensor] = []  # columns of R, from the right, down to the diagonal
+    for start in reversed(range(0, len(h), PANEL)):
+        stop = min(start + PANEL, len(h))
+        panel = h[:stop, start:stop].clone(memory_format=torch.contiguous_format)
+        for other in panels:
+            panel -= linear(other[:stop], other[start:stop])
+        corner = torch.linalg.cholesky(panel[start:].flip(0, 1)).flip(0, 1)
+        panel[:start], panel[start:] = product(panel[:start], _inverse(corner).T), corner
+        panels.append(panel)
+        torch.div(panel, corner.diagonal(), out=upper[:stop, start:stop])
+        upper[stop:, start:stop], cost[start:stop] = 0, corner.diagonal() ** 2
+    return Factor(upper, cost)
+
+
+def _inverse(upper: Tensor) -> Tensor:
+    return torch.linalg.solve_triangular(upper, torch.eye(len(upper), dtype=upper.dtype), upper=True)

@@ -86,6 +86,6 @@ def sparse(
 
 @term("type")
 def ggml(name: str, tries: Tries = 64) -> GgmlBlocks:
-    """One of llama.cpp's block types, which try `tries` scales for each group."""
+    """A ggml block type, which tries `tries` scales and offsets for each group, or a quarter as many scales."""
     code = BLOCK_TYPES[known_name(name[:80], BLOCK_TYPES, "one of ggml's block types")]
     return GgmlBlocks(replace(code, tries=tries))

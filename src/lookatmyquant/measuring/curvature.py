@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..effort import Settings
-from ..grammar.curvature import Curvature, choose_damping, with_lookup
+from ..grammar.curvature import Curvature, fitted_curvature, with_lookup
 from ..grammar.encode import encode
 from ..model.products import squared_norms, weighted
 from ..model.source import Source
@@ -81,8 +81,8 @@ class _Findings:
         gradients = [torch.cat(parts) for parts in zip(*(seen.gradients for seen in tally.held_out), strict=True)]
         # [tokens, sampled rows], scaled so that the sample stands for the whole matrix
         gradients = [g * sample.stands_for.sqrt() for g, sample in zip(gradients, tally.samples, strict=True)]
-        self.damping[stage.name] = choose_damping(h, weighted(inputs, squared_norms(torch.hstack(gradients), 1)))
-        curvature = Curvature(h, self.damping[stage.name])
+        curvature = fitted_curvature(h, weighted(inputs, squared_norms(torch.hstack(gradients), 1)))
+        self.damping[stage.name] = curvature.damping
 
         rows = [
             self.source.tensor(name)[sample.rows] for name, sample in zip(stage.linears, tally.samples, strict=True)
