@@ -13,14 +13,14 @@ def rounded(code, weights, metric=None):
 
 
 def test_the_codebook_is_distinct_points_of_e8():
-    points = codebook() + 0.25
+    points = codebook(4) + 0.25
     assert len(points.unique(dim=0)) == 2**16
     assert ((points % 1 == 0).all(1) | (points % 1 == 0.5).all(1)).all()
     assert (points.sum(1) % 2 == 0).all()
 
 
 @pytest.mark.parametrize(
-    ("bits", "digest"), [(2, "89d5a1b6e18712df"), (3, "acde33a82460d696"), (4, "3747ce00b7c838d0")]
+    ("bits", "digest"), [(2, "745bad98d114db28"), (3, "acde33a82460d696"), (4, "3747ce00b7c838d0")]
 )
 def test_the_values_never_change(bits, digest):
     code, entries = E8(bits), torch.arange(2**16, dtype=torch.int32)[None]
@@ -35,7 +35,7 @@ def test_the_search_matches_brute_force(spread):
     assert torch.allclose((rounded(E8(), weights) - weights).norm(dim=0).double(), least, atol=1e-5)
 
 
-@pytest.mark.parametrize(("bits", "most"), [(2, 0.092), (3, 0.032), (4, 0.0086)])
+@pytest.mark.parametrize(("bits", "most"), [(2, 0.0895), (3, 0.032), (4, 0.0086)])
 def test_error_and_rate_on_gaussians(bits, most):
     code, weights = E8(bits), gaussians(1024, 1000)
     fields = code.settle(weights, None)

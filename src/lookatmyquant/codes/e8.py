@@ -4,6 +4,9 @@ Let D be the vectors of half-integers whose sum is even. E8 is D together with D
 E8, moved by a quarter. A point of D is a pattern of magnitudes and eight signs, of which the even sum fixes the last.
 An entry is therefore 8 bits for one of the 256 shortest patterns, 1 for the side of the quarter, and 7 signs.
 Given a side and a pattern the best signs are known, so the exact search tries 512 candidates, not 65,536.
+
+A lattice is equally dense everywhere and a Gaussian is not. So at 2 bits the short patterns are drawn in and the long
+ones pushed out, which takes the squared error from 0.0912 to 0.0889.
 """
 
 from dataclasses import dataclass
@@ -29,6 +32,8 @@ STAGES = {
     3: (("points", 16, 1.03125), ("residuals", 8, 0.46875)),
     4: (("points", 16, 1.125), ("residuals", 16, 0.296875)),
 }
+# At 2 bits, the factor on a pattern of each squared length, found by Lloyd's algorithm on a Gaussian.
+STRETCH = {2: 0.82, 4: 0.85, 6: 0.895, 8: 0.92, 10: 1.05, 12: 1.065}
 
 
 @dataclass(frozen=True)
@@ -59,12 +64,19 @@ class E8(BitFields):
         names, widths, scales = zip(*STAGES[self.bits], strict=True)
         stages = 2 ** (np.array(widths) - 8), np.array(scales, np.float32)
         entries = torch.empty(len(names), columns // 8, rows, dtype=torch.int32)
-        problem = floats(weights), pull_of(metric), _patterns(), codebook().numpy(), *stages
+        problem = (
+            floats(weights),
+            pull_of(metric),
+            _patterns(),
+            _stretch(self.bits),
+            codebook(self.bits).numpy(),
+            *stages,
+        )
         in_parallel(_settle, -(-rows // LANES), *problem, entries.numpy())
         return dict(zip(names, entries, strict=True))
 
     def decode(self, fields: Fields) -> Tensor:
-        stages = [scale * codebook()[fields[name].int()] for name, _, scale in STAGES[self.bits]]
+        stages = [scale * codebook(self.bits)[fields[name].int()] for name, _, scale in STAGES[self.bits]]
         return sum(stages[1:], stages[0]).transpose(1, 2).flatten(0, 1)
 
 
@@ -82,16 +94,22 @@ def _patterns() -> Array:
 
 
 @cache
-def codebook() -> Tensor:
+def _stretch(bits: int) -> Array:
+    """[256]: the factor on each pattern. With a second stage, stretching gains next to nothing."""
+    return np.array([STRETCH[int(pattern @ pattern)] if bits == 2 else 1 for pattern in _patterns()], np.float32)
+
+
+@cache
+def codebook(bits: int) -> Tensor:
     """[2^16, 8]: the point of each entry, which from its top bit down is pattern, side and signs 6 to 0."""
     entry = np.arange(2**16)[:, None]
     points = _patterns()[entry[:, 0] >> 8] * (1 - 2 * ((entry & 127) >> np.arange(8) & 1))
     points[:, 7] *= 1 - 2 * (points.sum(1) % 2)
-    return torch.tensor(points + (entry >> 7 & 1) / 2 - 0.25, dtype=torch.float32)
+    return torch.tensor(points * _stretch(bits)[entry >> 8] + (entry >> 7 & 1) / 2 - 0.25, dtype=torch.float32)
 
 
 @inner
-def _nearest(vectors: Array, sizes: Array, patterns: Array) -> Lanes:
+def _nearest(vectors: Array, sizes: Array, patterns: Array, stretch: Array) -> Lanes:
     """pattern·2 + side of the point nearest to each of `vectors` [8, LANES]. `sizes` is room for as many numbers."""
     best, chosen = splat(np.inf), splat(0.0)
     for side in range(2):
@@ -108,7 +126,7 @@ def _nearest(vectors: Array, sizes: Array, patterns: Array) -> Lanes:
                 own_length, total = own_length + patterns[p, i] ** 2, total + patterns[p, i]
             # Signs follow the vector's. If the sum is then odd, the one that matters least flips.
             flips = 1.0 - odd if int(total) & 1 else odd
-            distance = length + own_length - 2.0 * dot + 4.0 * weakest * flips
+            distance = length + stretch[p] * (stretch[p] * own_length - 2.0 * dot + 4.0 * weakest * flips)
             chosen, best = if_less(distance, best, 2 * p + side, chosen), least(distance, best)
     return chosen
 
@@ -131,6 +149,7 @@ def _settle(
     weights: Array,
     pull: Array,
     patterns: Array,
+    stretch: Array,
     points: Array,
     counts: Array,
     scales: Array,
@@ -147,7 +166,7 @@ def _settle(
             for stage, scale in enumerate(scales):
                 for i in range(8):
                     store(vectors, i, load(tile, start + i) / scale)
-                store(chosen, 0, _nearest(vectors, sizes, patterns[: counts[stage]]))
+                store(chosen, 0, _nearest(vectors, sizes, patterns[: counts[stage]], stretch))
                 for lane in range(count):
                     entry = _entry(vectors, lane, int(chosen[0, lane]), patterns)
                     entries[stage, start // 8, row + lane] = entry
