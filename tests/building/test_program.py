@@ -91,6 +91,13 @@ def test_awq_leaves_the_output_projection_unscaled_where_heads_share_values(grou
         assert torch.equal(model.get_parameter(name), grouped.tensor(name)) == same
 
 
+@pytest.mark.parametrize("kind", ["phi3", "gpt_neox"])
+def test_awq_runs_where_queries_and_keys_have_other_names(kind, tmp_path):
+    source = open_source(save_weights(tmp_path, kind, pad_token_id=0, **SMALL))
+    wanted = logits(source.load(torch.float32))
+    assert (logits(run("awq(8, 32)", source).model) - wanted).norm() < 0.05 * wanted.norm()
+
+
 def test_the_cross_term_brings_the_model_closer(grouped):
     wanted = grouped.load(torch.float32)(TOKENS).logits
     plain, refitted = (
@@ -113,6 +120,7 @@ def test_show_gives_each_step_with_its_bits():
     [
         ("rtn >> slicegpt", "only fit_to may come before"),
         ("on('qproj', rtn)", "Did you mean q_proj"),
+        ("on('*', rtn, but='qproj')", "Did you mean q_proj"),
         ("on('lm_head', rtn)", "No matrix is named"),
         ("slicegpt(0.1)", "nothing of the 64"),
         ("each('point', rotate('stream', hadamard))", "fold.'gain'. before"),

@@ -49,7 +49,7 @@ def test_each_method_is_at_most_ten_lines():
 @pytest.mark.parametrize(("bits", "group"), [(2, 64), (3, 48), (4, 7), (4, 192), (4, 300), (5, None), (3, 1000)])
 def test_gptq_over_several_blocks_with_any_group(bits, group, act_order):
     weight, inputs = problem(40, 420)
-    inputs[:, [3, 200]] = 0
+    inputs[:, [3, 200]], weight[::2, [3, 200]] = 0, 0.3  # unused columns, which would set the range
     h = inputs.double().T @ inputs.double()
     order = h.diagonal().argsort(descending=True, stable=True) if act_order else torch.arange(420)
     wanted = blocked_gptq(weight.double()[:, order], h[order][:, order], bits, group)[:, order.argsort()]
@@ -62,6 +62,7 @@ def test_gptq_over_several_blocks_with_any_group(bits, group, act_order):
 )
 def test_sparsegpt_over_several_blocks(arguments, settings):
     weight, inputs = problem(70, 312)
+    inputs[:, [3, 200]] = 0
     wanted = unblocked_sparsegpt(weight.double(), inputs.double().T @ inputs.double(), **settings)
     assert rows_that_agree(quantize_matrix(weight, inputs, f"sparsegpt({arguments})"), wanted) >= 0.9
 
@@ -124,6 +125,14 @@ def test_better_methods_leave_less_error():
 
     for found in errors("qtip(2)", "quip(2)", "lloyd_max(2)", "rtn(2, None)"), errors("awq(3, 64)", "rtn(3, 64)"):
         assert found == sorted(found)
+
+
+@pytest.mark.parametrize(
+    ("program", "most"), [("quip(2)", 0.091), ("qtip(2)", 0.074), ("qtip(3)", 0.020), ("qtip(4)", 0.0056)]
+)
+def test_error_on_unit_gaussians(program, most):
+    weight = gaussians(256, 256)
+    assert (quantize_matrix(weight, torch.eye(256), program) - weight).square().mean() <= most
 
 
 @pytest.mark.parametrize("name", GGML)

@@ -33,6 +33,7 @@ def test_text_as_people_write_it():
         ("on('é', restrict(integer(4)))", "Did you mean integers", "integer("),
         ("clip >>\n rtn(bit=4)", "Did you mean bits", "rtn"),
         ("scale('rnage')", "Did you mean range", "scale"),
+        ("rotate('in', 'principle')", "such as hadamard.*Did you mean principal", "rotate"),
         ("restrict(ggml('q4k'))", "Did you mean Q4_K", "ggml"),
         ("rtn(bits=0)", "greater than or equal to 1", "rtn"),
         ("rtn(bits=True)", "valid integer", "rtn"),

@@ -33,14 +33,19 @@ def grid(weights: Tensor, bits: int) -> tuple[Tensor, Tensor]:
     return step, (-low / step).round()
 
 
+def used(weight: Tensor, h: Tensor) -> Tensor:
+    return weight * (h.diagonal() != 0)
+
+
 def blocked_gptq(weight: Tensor, h: Tensor, bits: int, group: int | None) -> Tensor:
     """Columns one by one inside a block of 128, and one product for those after it."""
-    weight, upper, group = weight.clone(), inverse_factor(h), group or len(h)
+    step, zero = grid(weight, bits)
+    weight, upper = used(weight, h), inverse_factor(h)
     for start in range(0, len(h), 128):
         block = weight[:, start : start + 128].clone()
         misses = torch.zeros_like(block)
         for i, j in enumerate(range(start, start + block.shape[1])):
-            if j % group == 0:
+            if group and j % group == 0:
                 step, zero = grid(weight[:, j : j + group], bits)
             rounded = step * (((block[:, i] / step).round() + zero).clamp(0, 2**bits - 1) - zero)
             misses[:, i] = (block[:, i] - rounded) / upper[j, j]
@@ -52,7 +57,7 @@ def blocked_gptq(weight: Tensor, h: Tensor, bits: int, group: int | None) -> Ten
 
 
 def unblocked_sparsegpt(weight: Tensor, h: Tensor, sparsity: float = 0, n: int = 0, m: int = 128) -> Tensor:
-    weight, upper = weight.clone(), inverse_factor(h)
+    weight, upper = used(weight, h), inverse_factor(h)
     for j in range(len(h)):
         if j % m == 0:
             scores = (weight[:, j : j + m] / upper.diagonal()[j : j + m]).square()

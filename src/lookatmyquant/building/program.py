@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -46,12 +47,12 @@ def run_program(source: Source, program: str | Word, tokens: Tensor | None, show
     nouns = Nouns(source)
     for step in by_layer:
         check_names(step, nouns.matrices)
-    walk = Walk(nouns, tokens) if along_stream else None
-    for steps in along_stream:
-        assert walk
-        for step in steps:
+    if along_stream:
+        walk = Walk(nouns, tokens)
+        for step in chain(*along_stream):
             check_names(step, walk.names)
-        walk.run(partial(_rewritten, steps, show))
+        for steps in along_stream:
+            walk.run(partial(_rewritten, steps, show))
 
     passes = Passes(nouns, tokens)
     for layer, stages in enumerate(track(nouns.trace.stages, "Running the program")):

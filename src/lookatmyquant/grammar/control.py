@@ -15,8 +15,8 @@ from ..errors import InputError
 from ..planning.names import nearest
 from .exact import Size
 from .grid import by_group
-from .network import Data, Judge, Matrix, Network
-from .nodes import IN
+from .network import Data, Feedback, Judge, Matrix, Network
+from .nodes import IN, by_column
 from .word import WORDS, Program, Word, of_kind, term, verb
 
 MOST_OPTIONS = 64
@@ -51,16 +51,21 @@ def order(network: Network, keep: Annotated[tuple[Size, ...], Field(max_length=8
 
 @verb("control")
 def sweep(
-    network: Network, steps: Program, span: Annotated[int, Field(ge=1, le=4096)] = 128, damping: Damping | None = 0.01
+    network: Network,
+    steps: Program,
+    span: Annotated[int, Field(ge=1, le=4096)] = 128,
+    damping: Damping | None = 0.01,
+    drop_unused: bool = False,
 ) -> Network:
     """Restrict a column at a time, moving the later ones to make up for each error.
 
     Scales and masks in `steps` are fitted as each `span` begins. `damping` is the share of H's mean diagonal that is
-    added to its diagonal; None is the compiler's own, heavier damping.
+    added to its diagonal; None is the compiler's own, heavier damping. `drop_unused` first zeroes the columns whose
+    input is always zero, so that they take up none of a group's range and are the first to be pruned.
     """
     if not any(word.name == "restrict" for word in steps.within()):
         raise InputError("sweep needs a restrict among its steps, such as sweep(restrict(integers(4))).")
-    return replace(steps(replace(network, sweep=(span, damping))), sweep=network.sweep)
+    return replace(steps(replace(network, sweep=Feedback(span, damping, drop_unused))), sweep=network.sweep)
 
 
 @verb("control")
@@ -118,20 +123,23 @@ def search(
 
 
 def matching(names: Iterable[str], patterns: str | tuple[str, ...]) -> list[str]:
-    patterns = (patterns,) if isinstance(patterns, str) else patterns
-    ends = [f"*.{pattern.lower().removesuffix('.weight')}" for pattern in patterns]
+    ends = [f"*.{pattern.lower().removesuffix('.weight')}" for pattern in _listed(patterns)]
     return [name for name in names if any(fnmatchcase("." + name.lower().removesuffix(".weight"), e) for e in ends)]
 
 
-def check_names(program: Word, names: list[str], arguments: tuple[str, ...] = ("names", "but")) -> None:
-    """Refuse an `on` that names none of the matrices that the program will meet."""
+def check_names(program: Word, names: list[str]) -> None:
+    """Refuse a name in an `on` that no matrix has. One in `but` with a * is there for any model that needs it."""
     if any(word.name == "each" and word["place"] == "point" for word in program.within()):
         raise InputError(MISPLACED)  # the names inside it are of other matrices
     short = list(dict.fromkeys(name.removesuffix(".weight").rpartition(".")[2] for name in names))
-    for patterns in (word[argument] for word in program.within() if word.name == "on" for argument in arguments):
-        for pattern in [patterns] if isinstance(patterns, str) else patterns:
+    for word in (word for word in program.within() if word.name == "on"):
+        for pattern in (*_listed(word["names"]), *(name for name in _listed(word["but"]) if "*" not in name)):
             if not matching(names, pattern):
                 raise InputError(f"No matrix is named {pattern!r}.{nearest(pattern, short)} It has {', '.join(short)}.")
+
+
+def _listed(patterns: str | tuple[str, ...]) -> tuple[str, ...]:
+    return (patterns,) if isinstance(patterns, str) else patterns
 
 
 def _focused(network: Network, names: list[str], steps: Word) -> Network:
@@ -154,7 +162,7 @@ def _judge(network: Network, names: list[str]) -> Callable[[Mapping[str, Matrix]
 
 def _best_by_group(network: Network, matrix: Matrix, options: tuple[Word, ...], then: Word | None) -> Matrix:
     before, inputs = matrix.bare("search"), network.inputs(matrix)
-    group = min(matrix.group or len(before), len(before))
+    group = matrix.group or len(before)
     blocks = [product(x, x.T) for x in inputs.sums.sample.split(group)] if inputs else []
     alone = replace(network, matrices={"": matrix}, focus=("",))
     best, least = before, None
@@ -167,6 +175,6 @@ def _best_by_group(network: Network, matrix: Matrix, options: tuple[Word, ...], 
         weighed = torch.cat([h @ part for h, part in zip(blocks, miss.split(group), strict=True)]) if inputs else miss
         errors = by_group(miss * weighed, group, torch.sum)
         least = torch.full_like(errors, torch.inf) if least is None else least
-        best = changed.core.where((errors < least).repeat_interleave(group, 0)[: len(before)], best)
+        best = changed.core.where(by_column(errors < least, group, len(before)), best)
         least = torch.minimum(errors, least)
     return replace(matrix, core=best)

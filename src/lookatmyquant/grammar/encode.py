@@ -30,7 +30,7 @@ def quantize_matrix(weight: Tensor | np.ndarray, inputs: Tensor | np.ndarray | N
     program, weight = parse(program), _numbers(weight, "weight")
     if weight.ndim != 2:
         raise InputError(f"The weight must be [rows, columns], not {list(weight.shape)}.")
-    check_names(program, ["weight"], ("names",))
+    check_names(program, ["weight"])
     seen = {}
     if inputs is not None:
         x = _numbers(inputs, "inputs")

@@ -17,10 +17,11 @@ from .inputs import Change
 from .network import STREAM, Matrix, Network
 from .nodes import IN, OUT, Link, Node, node_of
 from .types import floats
-from .word import Type, Word, verb
+from .word import Word, of_kind, verb
 
 Size = Annotated[int, Field(ge=1, le=2**24)]
 Power = Annotated[float, Field(ge=-2, le=2)]
+Basis = Annotated[Word, of_kind("type", "hadamard()")]
 
 LEAST_RESCALE = 1e-4
 
@@ -63,7 +64,7 @@ def rescale(network: Network, power: Power = 0.5) -> Network:
 
 
 @verb("exact")
-def rotate(network: Network, index: Literal["in", "out", "stream"], onto: Literal["principal"] | Type) -> Network:
+def rotate(network: Network, index: Literal["in", "out", "stream"], onto: Literal["principal"] | Basis) -> Network:
     """W = (W·Q)·Qᵀ on one index. Q is hadamard(), or the principal axes of what passes there, largest first."""
     if isinstance(onto, Word) and not isinstance(onto.value, Signs):
         raise InputError(f"rotate cannot go onto {onto}. Give hadamard() or 'principal'.")

@@ -10,7 +10,7 @@ from ..errors import InputError
 from .exact import Size, changed_stream, stream_in_focus
 from .grid import by_group
 from .network import Matrix, Network
-from .nodes import IN, OUT, Link, node_of
+from .nodes import IN, OUT, Link, by_column, node_of
 from .rounding import restricted
 from .types import floats
 from .word import Type, verb
@@ -78,8 +78,8 @@ def clip(network: Network, limit: Fraction = 0.9) -> Network:
 
     def clipped(matrix: Matrix) -> Matrix:
         values = matrix.bare("clip")
-        group = min(matrix.group or len(values), len(values))
-        most = (by_group(values.abs(), group, torch.amax) * limit).repeat_interleave(group, 0)[: len(values)]
+        group = matrix.group or len(values)
+        most = by_column(by_group(values.abs(), group, torch.amax) * limit, group, len(values))
         return replace(matrix, core=values.clamp(-most, most))
 
     return network.mapped(clipped)

@@ -20,7 +20,7 @@ def rtn(bits: Bits = 4, group: Size | None = 128) -> Word:
 @method
 def gptq(bits: Bits = 4, group: Size | None = 128, act_order: bool = False, damping: Damping = 0.01) -> Word:
     """Frantar and others, 2023."""
-    rounding = sweep(split(group) >> scale("range") >> restrict(integers(bits)), damping=damping)
+    rounding = sweep(split(group) >> scale("range") >> restrict(integers(bits)), damping=damping, drop_unused=True)
     return fit_to("changed") >> (order() >> rounding if act_order else rounding)
 
 
@@ -30,7 +30,8 @@ def awq(bits: Bits = 4, group: Size | None = 128) -> Word:
     rounding = scale("span") >> restrict(integers(bits))
     scaling = each("joint", search(vary(rescale(), "power", 0, 0.95, 20), then=rounding) >> fold("scale"))
     clipping = search(vary(clip(), "limit", 1, 0.55, 10), then=rounding, per="group")
-    return fit_to("original") >> split(group) >> scaling >> on("*", clipping, but=("q_proj", "k_proj")) >> rounding
+    clipping = on("*", clipping, but=("q_*", "k_*", "query*", "key*"))
+    return fit_to("original") >> split(group) >> scaling >> clipping >> rounding
 
 
 @method
@@ -68,7 +69,7 @@ def wanda(sparsity: Share | None = None, pattern: str | None = None) -> Word:
 @method
 def sparsegpt(sparsity: Share | None = None, pattern: str | None = None, damping: Damping = 0.01) -> Word:
     """Frantar and Alistarh, 2023."""
-    return fit_to("changed") >> sweep(restrict(sparse(sparsity, pattern)), damping=damping)
+    return fit_to("changed") >> sweep(restrict(sparse(sparsity, pattern)), damping=damping, drop_unused=True)
 
 
 @method

@@ -65,6 +65,15 @@ Judge = Callable[[Mapping[str, Tensor]], float]
 
 
 @dataclass(frozen=True)
+class Feedback:
+    """The arguments of the `sweep` that a step is inside."""
+
+    span: int
+    damping: float | None
+    drop_unused: bool
+
+
+@dataclass(frozen=True)
 class Network:
     """One matrix, one layer, or all that meets at one point of the residual stream."""
 
@@ -74,7 +83,7 @@ class Network:
     stream: Callable[["Network"], Tensor] | None = None  # H at the point, given the network as it stands
     skip: str | None = None  # the skip connection that leaves the point
     data: Data = "weights"
-    sweep: tuple[int, float | None] | None = None  # span and damping, inside `sweep`
+    sweep: Feedback | None = None
 
     def updated(self, matrices: Mapping[str, Matrix]) -> "Network":
         return replace(self, matrices={**self.matrices, **matrices})

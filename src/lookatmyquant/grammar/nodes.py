@@ -32,7 +32,7 @@ class Link:
     def join(self, values: Tensor, inner: Tensor) -> Tensor:
         if self.role in ("zero", "scale"):
             if len(values) > 1 and len(inner) % self.group:  # the last group is short
-                values = values.repeat_interleave(self.group, 0)[: len(inner)]
+                values = by_column(values, self.group, len(inner))
             groups, values = inner.unflatten(0, (len(values), -1)), values[:, None]
             return (groups - values if self.role == "zero" else groups * values).flatten(0, 1)
         if self.role == "order":
@@ -66,6 +66,11 @@ class Node:
 def node_of(values: Tensor, type: Word, link: Link) -> Node:
     """The node of this type that is nearest to `values`."""
     return Node(link, type, (values.shape[0], values.shape[1]), type.value.settle(values, None))
+
+
+def by_column(values: Tensor, group: int, columns: int) -> Tensor:
+    """[columns, rows] from [groups, rows]. The last group may be short."""
+    return values.repeat_interleave(min(group, columns), 0)[:columns]
 
 
 def contract(inner: Tensor, outer: Iterable[tuple[Link, Tensor]]) -> Tensor:

@@ -13,7 +13,7 @@ from ..codes.sparse import Sparse
 from ..errors import InputError
 from .grid import Grid
 from .inputs import Inputs
-from .network import Matrix
+from .network import Feedback, Matrix
 from .nodes import Link, Node, Product, node_of
 from .sweep import sweep, unsorted
 from .triangular import Factor
@@ -21,17 +21,19 @@ from .types import floats, integers
 from .word import Word
 
 
-def restricted(matrix: Matrix, type: Word, inputs: Inputs | None, feedback: tuple[int, float | None] | None) -> Matrix:
-    """`feedback` is a sweep's span and damping."""
-    weights = matrix.values
+def restricted(matrix: Matrix, type: Word, inputs: Inputs | None, feedback: Feedback | None) -> Matrix:
+    weights = whole = matrix.values
     if isinstance(type.value, Sparse) and type["stored"] is None:
         type = type.changed(stored=matrix.floats)
     _check(matrix, type)
     order, metric = _metric(matrix, type, inputs, feedback)
+    if inputs and feedback and feedback.drop_unused:
+        weights = _without_unused(weights, inputs.curvature.h.diagonal())
     if order is not None:
         weights = weights.contiguous().index_select(0, order)
-    grid = Grid(matrix.rule, type, weights, matrix.group) if matrix.rule else None
-    fields = _settled(weights, type, grid, metric, feedback[0] if feedback else 0)
+    # GPTQ's authors fit a grid for a whole row before they drop anything, and one for a group afterwards.
+    grid = Grid(matrix.rule, type, weights if matrix.group else whole, matrix.group) if matrix.rule else None
+    fields = _settled(weights, type, grid, metric, feedback.span if feedback else 0)
     nodes = [Node(Link("codes"), type, (weights.shape[0], weights.shape[1]), fields), *(grid.nodes() if grid else [])]
     if order is not None:
         nodes = _put_back(nodes, order, matrix.keep or ())
@@ -46,6 +48,11 @@ def finished(matrix: Matrix) -> Product:
     return Product((matrix.core, *matrix.outer))
 
 
+def _without_unused(weights: Tensor, energy: Tensor) -> Tensor:
+    """If every input is zero, the data say nothing about which columns matter, so all are kept."""
+    return weights.masked_fill(energy[:, None] == 0, 0) if energy.any() and not energy.all() else weights
+
+
 def _check(matrix: Matrix, type: Word) -> None:
     code, columns = type.value, len(matrix.values)
     if matrix.rule and not isinstance(code, Scalable):
@@ -57,7 +64,7 @@ def _check(matrix: Matrix, type: Word) -> None:
 
 
 def _metric(
-    matrix: Matrix, type: Word, inputs: Inputs | None, feedback: tuple[int, float | None] | None
+    matrix: Matrix, type: Word, inputs: Inputs | None, feedback: Feedback | None
 ) -> tuple[Tensor | None, Factor | Metric | None]:
     if inputs is None:
         if matrix.keep is not None:
@@ -65,7 +72,7 @@ def _metric(
         return None, None
     if feedback:
         try:
-            return inputs.factor(matrix.keep, feedback[1])
+            return inputs.factor(matrix.keep, feedback.damping)
         except torch.linalg.LinAlgError:
             raise InputError("H is singular. Raise the sweep's damping, or give more varied inputs.") from None
     order = inputs.order(matrix.keep)

@@ -138,10 +138,15 @@ def _checked(name: str, key: str, value: Any) -> Any:
         return definition.checks[key].validate_python((tuple(value) if isinstance(value, list) else value,))[0]
     except ValidationError as error:
         faults = (fault["msg"].removeprefix("Value error, ").removeprefix("Input ") for fault in error.errors())
-        choices = [x for x in get_args(definition.signature.parameters[key].annotation) if isinstance(x, str)]
+        choices = _choices(definition.signature.parameters[key].annotation)
         hint = nearest(value.lower(), choices) if isinstance(value, str) else ""
         reason = "; or ".join(dict.fromkeys(faults)).rstrip(".")
         raise InputError(f"{name} cannot take {key}={value!r:.80}: {reason}.{hint}") from None
+
+
+def _choices(annotation: object) -> list[str]:
+    """The texts that an argument may be, those inside a union included."""
+    return [annotation] if isinstance(annotation, str) else [x for part in get_args(annotation) for x in _choices(part)]
 
 
 def define(kind: Kind, name: str, meaning: Callable[..., Any]) -> Callable[..., Word]:
