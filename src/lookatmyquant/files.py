@@ -28,6 +28,8 @@ def check_writable(path: Path, inputs: Iterable[Path] = ()) -> None:
             raise InputError(f"Cannot write {path}: it is a folder or a device. Name a file.")
         if path.exists() and any(other.exists() and path.samefile(other) for other in inputs):
             raise InputError(f"{path} is also an input. Choose another output path.")
+        if path.exists():
+            path.open("r+b").close()  # fails if it is read-only or, on Windows, if llama.cpp is running it
         probe = _beside(path)
         probe.touch()
         probe.unlink()
@@ -48,7 +50,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def _beside(path: Path) -> Path:
-    return path.with_name(f".{path.stem}.{secrets.token_hex(4)}.partial{path.suffix}")
+    return path.with_name(f".{path.stem[:32]}.{secrets.token_hex(4)}.partial{path.suffix}")
 
 
 @contextmanager

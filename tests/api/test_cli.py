@@ -1,7 +1,10 @@
 import json
+import os
 import shlex
+import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -62,10 +65,50 @@ def test_bad_input_gets_status_2_and_no_control_characters(lamq):
     assert not done.out and "\\x1b[2Jmissing.gguf" in done.err and "\x1b" not in done.err
 
 
-@pytest.mark.parametrize("arguments", [["--help"], ["plan", "profile.json", "--bpw", "5", "-o", "plan.json"]])
-def test_help_and_plan_do_not_import_torch(arguments, tiny_profile, tmp_path):
+@pytest.mark.parametrize(
+    ("arguments", "status"),
+    [("--help", 0), ("plan profile.json --bpw 5 -o plan.json", 0), ("compile model --size 5 -o a.gguf", 2)],
+)
+def test_help_plan_and_a_mistyped_budget_do_not_import_torch(arguments, status, tiny_profile, tmp_path):
     tiny_profile.save(tmp_path / "profile.json")
-    command = [sys.executable, "-X", "importtime", "-m", "lookatmyquant", *arguments]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    command = [sys.executable, "-X", "importtime", "-m", "lookatmyquant", *arguments.split()]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert done.returncode == status
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "argparse" in imported and not imported & {"torch", "numba", "transformers"}
+
+
+def test_a_reader_that_stops_early_is_no_error(tiny_model, tmp_path):
+    path = lookatmyquant.convert(tiny_model, tmp_path / "a.gguf").path
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "lookatmyquant", "inspect", path]
+    done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, check=False)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (0, b"")
+
+
+@pytest.mark.parametrize("stop", [stop for stop in signal.Signals if stop.name in ("SIGINT", "SIGTERM", "SIGHUP")])
+def test_a_stopped_command_leaves_only_the_old_file(lamq, tiny_model, tmp_path, monkeypatch, stop):
+    def write_and_stop(_, partial):
+        partial.write_bytes(b"half")
+        signal.raise_signal(stop)
+
+    monkeypatch.setattr("lookatmyquant.formats.write.convert", write_and_stop)
+    (tmp_path / "a.gguf").write_bytes(b"old")
+    before = signal.signal(stop, signal.default_int_handler if stop == signal.SIGINT else signal.SIG_DFL)
+    try:
+        assert "interrupted" in lamq("convert", tiny_model, "-o", "a.gguf", status=130).err
+    finally:
+        signal.signal(stop, before)
+    assert [path.read_bytes() for path in tmp_path.iterdir() if path.suffix == ".gguf"] == [b"old"]
+
+
+def test_json_has_null_for_an_infinite_perplexity(lamq, tiny_model):
+    lamq("convert", tiny_model, "-o", "a.gguf")
+    [norm] = (t for t in lookatmyquant.inspect("a.gguf").tensors if t.name == "output_norm.weight")
+    with Path("a.gguf").open("r+b") as file:
+        file.seek(norm.offset)
+        file.write(torch.full(norm.shape, 1e4).numpy().tobytes())
+    [scores] = json.loads(lamq("eval", tiny_model, "a.gguf", "--text", "a.txt", "--json").out)["files"]
+    assert scores["perplexity"] is None and scores["kl"] > 1

@@ -3,15 +3,18 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from support import oracle
-from support.tiny import TEXT, save_model
+from support.tiny import TEXT, edit_json, save_model
 
 import lookatmyquant
 from lookatmyquant import InputError
-from lookatmyquant.api import compiling
+from lookatmyquant.api import steps
 from lookatmyquant.building.layers import Builder
 from lookatmyquant.formats.read import read_weights
+from lookatmyquant.formats.write import write_gguf
 from lookatmyquant.model.source import open_source
+from lookatmyquant.planning.stock import RECIPES
 
 
 @pytest.fixture
@@ -69,7 +72,7 @@ def test_each_tensor_has_the_planned_type_after_an_edit(tiny_profile, tmp_path):
 
 def test_a_missed_max_kl_is_planned_again_keeping_pins(tiny_profile, tmp_path):
     plan = lookatmyquant.plan(tiny_profile, max_kl=0.05, pin="blk.0.attn_q=F16")
-    real, calls = compiling.check_gguf, []
+    real, calls = steps.check_gguf, []
 
     def twice_as_bad(*arguments):
         score = real(*arguments)
@@ -77,7 +80,7 @@ def test_a_missed_max_kl_is_planned_again_keeping_pins(tiny_profile, tmp_path):
         return score.model_copy(update={"kl": 2 * score.kl})
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(compiling, "check_gguf", twice_as_bad)
+        patch.setattr(steps, "check_gguf", twice_as_bad)
         built = lookatmyquant.build(plan, tmp_path / "b.gguf")
     assert 0.035 < built.measured_kl <= 0.05 and built.bytes > plan.bytes and 2 <= len(calls) <= 3
     assert types_in(built.path)["blk.0.attn_q.weight"] == "F16"
@@ -150,3 +153,49 @@ def test_an_interrupted_build_leaves_the_old_file(tiny_profile, tmp_path, monkey
     with pytest.raises(KeyboardInterrupt):
         lookatmyquant.build(lookatmyquant.plan(tiny_profile, bpw=5), path)
     assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == b"old"
+
+
+def test_every_recipe_can_label_a_file(tiny_model, tmp_path):
+    source = open_source(tiny_model)
+    for recipe in RECIPES:
+        write_gguf(tmp_path / "a.gguf", source, {}, [], recipe)
+        assert "general.file_type" in lookatmyquant.inspect(tmp_path / "a.gguf").metadata
+
+
+@pytest.mark.parametrize(
+    ("edits", "message"),
+    [
+        ({"like": "best"}, "recipes"),
+        ({"seed": 2**70}, "seed"),
+        ({"calibration": None}, "max_kl needs calibration"),
+        ({"max_kl": 0.005, "max_bytes": 700_000}, "over its ceiling of 700,000"),
+    ],
+)
+def test_edits_that_cannot_be_honoured_are_refused(tiny_profile, tmp_path, edits, message):
+    lookatmyquant.plan(tiny_profile, path := tmp_path / "plan.json", max_kl=0.05)
+    edit_json(path, **edits)
+    with pytest.raises(InputError, match=message):
+        lookatmyquant.build(path, tmp_path / "a.gguf")
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_max_kl_lowered_in_the_plan_is_met(tiny_profile, tmp_path):
+    lookatmyquant.plan(tiny_profile, path := tmp_path / "plan.json", max_kl=0.05)
+    edit_json(path, max_kl=0.005)
+    assert 0.003 < lookatmyquant.build(path, tmp_path / "a.gguf").measured_kl <= 0.005
+
+
+def test_json_never_replaces_a_model_file(tiny_profile, tmp_path):
+    (path := tmp_path / "a.GGUF").write_bytes(b"old")
+    with pytest.raises(InputError, match="writes JSON"):
+        lookatmyquant.plan(tiny_profile, path, bpw=5)
+    assert path.read_bytes() == b"old"
+
+
+def test_a_model_that_overflows_is_refused_and_not_given_a_kl_of_zero(tiny_model, tmp_path, text):
+    weights = shutil.copytree(tiny_model, tmp_path / "model") / "model.safetensors"
+    huge = {name: w * (1e20 if "layernorm" in name else 1) for name, w in load_file(tiny_model / weights.name).items()}
+    save_file(huge, weights)
+    for calibration in (text, "none"):
+        with pytest.raises(InputError, match="model gives NaN or infinity"):
+            lookatmyquant.compile(weights.parent, tmp_path / "a.gguf", bpw=5, calibration=calibration)

@@ -10,6 +10,7 @@ from lookatmyquant.model.source import open_source
 from lookatmyquant.text import writing
 from lookatmyquant.text.calibration import WINDOW, read_windows
 from lookatmyquant.text.scoring import scoring_windows
+from lookatmyquant.text.tokens import chat_tokens
 
 FAST = SETTINGS[Effort.fast]
 CLEAN = TEXT.replace("\r", "")
@@ -80,6 +81,7 @@ def test_long_files_share_the_windows_equally(source, tmp_path):
         ({"a_txt": "Hi"}, "only 2 tokens"),
         ({"a_txt": CLEAN.encode("utf-16")}, "not UTF-8"),
         ({"a_jsonl": '\n\n{"text": "a"}\n{"text": '}, "line 4 is not valid JSON"),
+        ({"a_jsonl": '{"text": " "}\n' * 99}, "only 0 tokens"),
         ({"a_jsonl": '{"prompt": "a"}'}, "line 1 holds no text"),
         ({"a_jsonl": '{"messages": [{"role": "user"}]}'}, "line 1 has a message"),
         ({"a_jsonl": "[" * 100_000}, "not valid JSON"),
@@ -95,3 +97,23 @@ def test_scoring_windows_are_consecutive(source, tmp_path):
     (path := tmp_path / "a.txt").write_bytes((CLEAN * 9).encode())
     assert scoring_windows(path, source.tokenizer, 3).flatten().tolist() == source.tokenizer.encode(CLEAN * 9)[:1536]
     assert len(scoring_windows(path, source.tokenizer, 999)) == len(source.tokenizer.encode(CLEAN * 9)) // 512
+
+
+def test_long_records_share_the_windows(source, tmp_path):
+    records = "\n".join(json.dumps({"text": f"{letter} " * 50_000}) for letter in "qz")
+    text = source.tokenizer.decode(windows_of(source, tmp_path, a_jsonl=records).flatten())
+    assert "q" in text and "z" in text
+
+
+@pytest.mark.parametrize("template", ["{{ raise_exception('no') }}", "{{ messages[0].content + 1 }}", "{# empty #}"])
+def test_a_chat_template_that_fails_is_refused(source, tmp_path, monkeypatch, template):
+    monkeypatch.setattr(source.tokenizer, "chat_template", template)
+    with pytest.raises(InputError, match="chat template"):
+        writing.write_windows(source, 1, 8, seed=0)
+    with pytest.raises(InputError, match="chat template"):
+        windows_of(source, tmp_path, a_jsonl=json.dumps(CHAT))
+
+
+def test_a_chat_does_not_depend_on_the_day(source, monkeypatch):
+    monkeypatch.setattr(source.tokenizer, "chat_template", "{{ date_string or strftime_now('%d %b %Y') }}")
+    assert source.tokenizer.decode(chat_tokens(source.tokenizer, CHAT)) == "01 Jan 2025"

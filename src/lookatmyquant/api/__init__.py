@@ -1,1 +1,1 @@
-"""The verbs. Each checks its input first, and only then imports what is slow to load."""
+"""The verbs. Each checks its input before any slow work."""

@@ -32,6 +32,8 @@ def as_output(value: PathLike, suffix: str | None, inputs: Iterable[Path] = ()) 
         raise InputError(
             f"This command writes {suffix} files, and {path} has another suffix. Name it {path.stem}{suffix}."
         )
+    if not suffix and path.suffix.lower() in (".gguf", ".lamq", ".safetensors"):
+        raise InputError(f"This command writes JSON, and {path} is a model file's name. Name it {path.stem}.json.")
     return path
 
 

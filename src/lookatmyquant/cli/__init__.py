@@ -12,6 +12,11 @@ from .parser import make_parser
 
 # torch reads these as it loads. Its idle threads soon yield to the encoders', and large tensors take fewer page faults.
 TORCH_DEFAULTS = {"GOMP_SPINCOUNT": "5000", "THP_MEM_ALLOC_ENABLE": "1"}
+STOPS = (
+    "SIGTERM",
+    "SIGHUP",
+    "SIGBREAK",
+)  # where the system has them, they act as Ctrl-C does and leave no partial file
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -19,7 +24,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     verb, as_json = options.pop("verb"), options.pop("json", False)
     for name, value in TORCH_DEFAULTS.items():
         os.environ.setdefault(name, value)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a kill, like Ctrl-C, removes partial files
+    for stop in signal.Signals:
+        if stop.name in STOPS and signal.getsignal(stop) == signal.SIG_DFL:  # under nohup, a hangup stays ignored
+            signal.signal(stop, signal.default_int_handler)
 
     from .. import progress
     from .display import printable, show
@@ -27,11 +34,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         with progress.shown():
             result = getattr(lookatmyquant, verb)(**options)
-        show(result, options.get("output"), as_json)
     except InputError as error:
         print(f"lamq: {printable(str(error))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("lamq: interrupted; no file was changed.", file=sys.stderr)
         return 130
+    try:
+        show(result, options.get("output"), as_json)
+        sys.stdout.flush()
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python would flush it again at exit
+        if not isinstance(error, BrokenPipeError):  # a reader such as `head` has seen enough
+            print(f"lamq: Cannot print the result: {error.strerror}.", file=sys.stderr)
+            return 1
     return 0

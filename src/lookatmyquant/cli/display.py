@@ -27,6 +27,7 @@ def show(result: BaseModel, output: str | None, as_json: bool) -> None:
     if as_json:
         # Profiles and plans are on disk; their bulk would bury the summary.
         fields = result.model_dump(mode="json", exclude={"calibration", "layout", "options"})
+        fields = json.loads(json.dumps(fields), parse_constant=lambda _: None)  # JSON has no NaN or infinity
         print(json.dumps({"path": output} | fields if output else fields))
         return
     console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, width=10_000)

@@ -49,7 +49,8 @@ def write_gguf(
     """
     contents = gguf_contents(source)
     entries = _entries(contents, types)
-    header = _header(contents, entries, _file_type(file_type or _commonest_type(entries)))
+    label = _commonest_type(entries) if file_type in (None, "COPY") else file_type  # that recipe has no label
+    header = _header(contents, entries, _file_type(label))
     places = {slot.parameter: (slot, entry) for slot, entry in zip(contents.slots, entries, strict=True)}
     with path.open("wb") as file:
 

@@ -45,20 +45,24 @@ def _own_text(source: Source, effort: Effort, seed: int) -> Windows:
 
 
 def measure_profile(source: Source, text: Windows | None, effort: Effort, seed: int) -> Profile:
-    stack = Stack(source.load(fastest_dtype()))
-    found = trace(stack)
-    layout = gguf_layout(source, found.pieces)
     model = ModelId(name=source.name, revision=source.revision, fingerprint=source.fingerprint)
     tokens = text and [text.origin, text.fit.tolist(), text.check.tolist()]
     path = cache_path(".json", source.fingerprint, tokens, effort, seed)
     if cached := _cached(path):
+        layout = gguf_layout(source, [piece.sources[0] for piece in cached.layout.pieces])
         return cached.model_copy(update={"model": model, "layout": layout})  # the name and header are not content
 
+    stack = Stack(source.load(fastest_dtype()))
+    found = trace(stack)
+    layout = gguf_layout(source, found.pieces)
     menus = {piece.sources[0]: _holding(source, piece.sources[0], fitting_types(piece)) for piece in layout.pieces}
     if text is None:
         damages, calibration = by_weights(source, found, menus, SETTINGS[effort]), None
     else:
-        damages, calibration = by_curvature(source, stack, found, menus, text, SETTINGS[effort], seed)
+        try:
+            damages, calibration = by_curvature(source, stack, found, menus, text, SETTINGS[effort], seed)
+        except torch.linalg.LinAlgError as error:  # at the most damping, only an H that is not finite fails
+            raise InputError(f"{source.name} gives NaN or infinity when it runs. Use an undamaged copy.") from error
     options = {
         piece.name: tuple(
             Option(program=kind, bytes=piece.bytes_as(kind), damage=damage, decode_ops=1 if BLOCKS[kind][0] == 1 else 2)

@@ -72,16 +72,14 @@ def replan(profile: Profile, plan: Plan, measured_kl: float, pins: Sequence[Pin]
         )
     target = max(least, predicted * SAFETY * plan.max_kl / measured_kl, math.ulp(0))
     tighter = make_plan(profile, Budget(plan.budget, max_kl=target), pins)
-    return tighter.model_copy(update={"max_kl": plan.max_kl})
+    return tighter.model_copy(update={"max_kl": plan.max_kl, "max_bytes": plan.max_bytes})
 
 
 def kept_choices(profile: Profile, plan: Plan) -> tuple[Pin, ...]:
     """A `max_kl` plan's pins, and each edit made to it as one more."""
     pins = parse_pins(plan.pins)
-    made, types = (
-        make_plan(profile, Budget(plan.budget, max_kl=plan.max_kl), pins).pieces,
-        plan.types_for(profile.layout),
-    )
+    made = make_plan(profile, Budget.of(plan.budget), pins).pieces  # `max_kl` itself may have been edited
+    types = plan.types_for(profile.layout)
     chosen = pinned_types(profile.layout, pins)
     return tuple(Pin(name, kind) for name, kind in types.items() if name in chosen or kind != made[name])
 

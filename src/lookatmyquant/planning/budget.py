@@ -4,7 +4,7 @@ import math
 import re
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Self
+from typing import Any, Self
 
 from ..errors import InputError
 from .layout import Layout
@@ -58,6 +58,14 @@ class Budget:
             return cls(f"--like {recipe}", like=recipe)
         kl = _positive(max_kl, "--max-kl", "0.01")
         return cls(f"--max-kl {kl}", max_kl=kl)
+
+    @classmethod
+    def of(cls, text: str) -> Self:
+        """The budget whose `text` this is."""
+        flag, _, value = text.strip().partition(" ")
+        flags = "--size", "--bpw", "--like", "--max-kl"
+        values: list[Any] = [value if flag == name else None for name in flags]
+        return cls.parse(*values)
 
     def max_bytes(self, layout: Layout) -> int | None:
         """The ceiling on the whole file, if this budget sets one."""

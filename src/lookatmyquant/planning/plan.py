@@ -1,33 +1,40 @@
 """A type for every piece, and all else that building needs. Users may edit it."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import AfterValidator, Field, model_validator
 
 from ..effort import Effort
 from ..errors import InputError
 from .calibration import Calibration
 from .layout import GGUF_MENU, Layout, check_fits
 from .names import known_name, nearest
+from .stock import known_recipe
 from .stored import Stored, load
-from .values import Count, ModelId
+from .values import Count, ModelId, Seed
 
 
 class Plan(Stored):
     kind: Literal["plan"] = "plan"
     model: ModelId
     budget: str  # as a user would type it
-    like: str | None
+    like: Annotated[str, AfterValidator(known_recipe)] | None
     max_kl: Annotated[float, Field(gt=0)] | None
     pins: tuple[str, ...]  # kept for planning again, if the built file misses max_kl
     max_bytes: Count | None  # the ceiling on the file
     bytes: Count  # this and predicted_kl describe the plan as it was made, before any edit
     predicted_kl: Annotated[float, Field(ge=0)] | None
     effort: Effort
-    seed: int
+    seed: Seed
     pieces: dict[str, str]  # GGUF name: program
     calibration: Calibration | None
+
+    @model_validator(mode="after")
+    def _max_kl_can_be_checked(self) -> Self:
+        if self.max_kl is not None and self.calibration is None:
+            raise ValueError("max_kl needs calibration")
+        return self
 
     def types_for(self, layout: Layout) -> dict[str, str]:
         """The ggml type of every piece of `layout`, refusing a plan that cannot be built as it stands."""

@@ -9,7 +9,7 @@ from ..effort import Effort
 from .calibration import Calibration
 from .layout import Layout, Tensor, fitting_types
 from .stored import Stored, load
-from .values import Count, ModelId, Value
+from .values import Count, ModelId, Seed, Value
 
 
 class Option(Value):
@@ -26,7 +26,7 @@ class Profile(Stored):
     model: ModelId
     layout: Layout
     effort: Effort
-    seed: int
+    seed: Seed
     options: dict[str, tuple[Option, ...]]  # by GGUF name
     calibration: Calibration | None  # without it, damages are only relative
 

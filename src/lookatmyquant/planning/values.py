@@ -12,6 +12,7 @@ MAX_ARRAY_BYTES = 2**28
 # Bounded so that sums over a whole model fit in int64.
 Count = Annotated[int, Field(ge=0, le=2**48)]
 Positive = Annotated[int, Field(ge=1, le=2**48)]
+Seed = Annotated[int, Field(ge=0, lt=2**31)]
 
 
 class Value(BaseModel):

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..errors import InputError
 from ..model.source import HEAD, Source
 from ..model.stack import Stack
 from ..progress import track
@@ -73,6 +74,9 @@ class Scorer:
             agree = p.max(-1).indices == q.max(-1).indices
             parts.append(torch.stack([q.neg_().add_(p).mul_(p.exp_()).sum(-1), agree, *losses]))
         rows = torch.cat(parts, 1)
+        if not rows.isfinite().all():
+            culprit = "The file" if rows[2].isfinite().all() else self._source.name
+            raise InputError(f"{culprit} gives NaN or infinity when it runs, so it has no KL. Use an undamaged copy.")
         return Positions(rows[0], rows[1], rows[2:, :-1])
 
 

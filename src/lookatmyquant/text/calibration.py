@@ -14,6 +14,7 @@ from ..effort import Settings
 from ..errors import InputError
 from ..files import read_text
 from ..planning import Calibration
+from ..progress import say
 from .tokens import Message, chat_tokens, cut_windows, text_tokens
 
 WINDOW = 256  # tokens; for the same total, shorter windows are quicker to write and more varied
@@ -56,7 +57,10 @@ def read_windows(paths: Sequence[Path], tokenizer: PreTrainedTokenizerFast, sett
         tokens += stream[: left // (len(streams) - done)]
         left = wanted * WINDOW - len(tokens)
     windows = cut_windows(tokenizer, tokens, min(WINDOW, total // 2))[:wanted]
-    return split_windows(", ".join(path.name for path in paths), windows, settings)
+    if len(windows) < wanted:
+        say(f"The calibration text has {total:,} tokens. More, up to {wanted * WINDOW:,}, would give a closer file.")
+    origin = ", ".join(path.name for path in paths).encode(errors="replace").decode()  # a name need not be Unicode
+    return split_windows(origin, windows, settings)
 
 
 def _spread(length: int, count: int) -> Tensor:
@@ -68,12 +72,10 @@ def _tokens(path: Path, tokenizer: PreTrainedTokenizerFast, enough: int, generat
     text = read_text(path, MAX_BYTES)
     if not text.strip():
         raise InputError(f"The calibration file {path} is empty. Give text, or leave out --calibration.")
-    documents: Sequence[str | list[Message]]
+    records: list[str | list[Message]] = [text.strip()]
     if path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
-        documents = [_record(line, f"{path}, line {n}") for n, line in enumerate(text.split("\n"), 1) if line.strip()]
-    else:
-        text = text.strip()
-        documents = [text[start : start + EXCERPT] for start in range(0, len(text), EXCERPT)]
+        records = [_record(line, f"{path}, line {n}") for n, line in enumerate(text.split("\n"), 1) if line.strip()]
+    documents = [document for record in records for document in _excerpts(record)]
     tokens: list[int] = []
     for index in torch.randperm(len(documents), generator=generator).tolist():
         document = documents[index]
@@ -86,6 +88,13 @@ def _tokens(path: Path, tokenizer: PreTrainedTokenizerFast, enough: int, generat
         if len(tokens) >= enough:
             break
     return tokens
+
+
+def _excerpts(record: str | list[Message]) -> Sequence[str | list[Message]]:
+    """Text in parts, so that one long record cannot fill every window. A chat stays whole."""
+    if not isinstance(record, str):
+        return [record]
+    return [record[start : start + EXCERPT] for start in range(0, len(record), EXCERPT)] if record.strip() else []
 
 
 def _record(line: str, where: str) -> str | list[Message]:

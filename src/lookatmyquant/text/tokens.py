@@ -3,10 +3,13 @@
 from collections.abc import Sequence
 
 import torch
+from jinja2 import TemplateError
 from torch import Tensor
 from transformers import PreTrainedTokenizerFast
 
 Message = dict[str, str]
+
+TODAY = "01 Jan 2025"  # Llama 3.2 writes the date into every chat, and one seed must give one file on any day
 
 
 def first_tokens(tokenizer: PreTrainedTokenizerFast) -> list[int]:
@@ -23,8 +26,15 @@ def chat_tokens(tokenizer: PreTrainedTokenizerFast, messages: Sequence[Message],
     """A chat through the model's template, or as plain paragraphs if it has none. `reply` opens the answer."""
     if not tokenizer.chat_template:
         return text_tokens(tokenizer, "".join(f"{message['content']}\n\n" for message in messages))
-    text = tokenizer.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=reply)
+    try:
+        text = tokenizer.apply_chat_template(
+            list(messages), tokenize=False, add_generation_prompt=reply, date_string=TODAY
+        )
+    except Exception as error:  # a template is a program, and fails with whatever its expressions raise
+        raise TemplateError(str(error)) from error
     tokens, first = tokenizer.encode(str(text), add_special_tokens=False, verbose=False), first_tokens(tokenizer)
+    if tokens in ([], first):
+        raise TemplateError("it gives no text")
     return tokens[len(first) :] if tokens[: len(first)] == first else tokens
 
 

@@ -5,9 +5,11 @@ from collections.abc import Generator
 from typing import Any
 
 import torch
+from jinja2 import TemplateError
 from torch import Tensor
 from transformers import Cache, DynamicLayer, PreTrainedTokenizerFast
 
+from ..errors import InputError
 from ..model.source import Source
 from ..model.stack import Stack, fastest_dtype
 from ..progress import track
@@ -21,15 +23,21 @@ PAGE = 32  # positions
 def openings(tokenizer: PreTrainedTokenizerFast) -> list[list[int]]:
     """The prompts as tokens, in an order that mixes their kinds evenly."""
     kinds = [[text_tokens(tokenizer, text) for text in kind] for kind in prompts.TEXTS]
-    kinds.append([chat_tokens(tokenizer, [{"role": "user", "content": q}], reply=True) for q in prompts.QUESTIONS])
+    try:
+        kinds.append([chat_tokens(tokenizer, [{"role": "user", "content": q}], reply=True) for q in prompts.QUESTIONS])
+    except TemplateError as error:
+        raise InputError(
+            f"The model cannot write its own text, because its chat template fails on a plain question: {error}. "
+            "Correct the template, or give a text file with --calibration (--text for eval)."
+        ) from error
     placed = [((i + 0.5) / len(kind), tokens) for kind in kinds for i, tokens in enumerate(kind)]
     return [tokens for _, tokens in sorted(placed)]
 
 
 def write_windows(source: Source, count: int, length: int, seed: int) -> Tensor:
     """[count, length] tokens, sampled at temperature 1. A window whose text ends starts its prompt again."""
-    model, config = Stack(source.load(fastest_dtype())).model, source.config
     seeds, generator = openings(source.tokenizer), torch.Generator().manual_seed(seed)
+    model, config = Stack(source.load(fastest_dtype())).model, source.config
     width = config.hidden_size * config.num_key_value_heads // config.num_attention_heads
     together = max(1, CACHE_BYTES // (2 * config.num_hidden_layers * width * length * model.dtype.itemsize))
     groups = torch.arange(count).tensor_split(-(-count // together))
