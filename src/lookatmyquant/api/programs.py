@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ..building.program import run_program
+from ..building.program import check_program, run_program
 from ..errors import InputError
 from ..formats.native import NativeFile, load_native
 from ..formats.native_header import inspect_native
@@ -32,6 +32,7 @@ def run(
     tokens, files = (calibration, None) if isinstance(calibration, Tensor) else (None, calibration_files(calibration))
     word, level, seed = parse(program), as_effort(effort), as_seed(seed)
     path, source = as_output(output, ".lamq", files or []), open_source(model)
+    check_program(source, word)
     if (files or needs_data(word)) and (text := calibration_text(source, files, level, seed)):
         tokens = text.fit
     steps: list[str] = []

@@ -10,7 +10,8 @@ from ..effort import SETTINGS
 from ..errors import InputError
 from ..formats.read import read_weights
 from ..formats.write import gguf_layout, write_gguf
-from ..grammar.encode import Encoded, encode
+from ..grammar.encode import encode
+from ..grammar.nodes import Product
 from ..model.source import Source
 from ..model.stack import Stack, fastest_dtype
 from ..model.trace import Trace, trace
@@ -29,7 +30,7 @@ def build_gguf(source: Source, plan: Plan, path: Path) -> None:
     layout, tries = gguf_layout(source, found.pieces), SETTINGS[plan.effort].tries
     types = plan.types_for(layout)
     programs = {piece.sources[0]: types[piece.name] for piece in layout.pieces}
-    pieces: Iterator[tuple[str, Encoded]]
+    pieces: Iterator[tuple[str, Product]]
     if plan.calibration is None:
         pieces = ((n, encode(programs[n], source.tensor(n), None, tries)) for n in track(programs, "Encoding"))
     else:

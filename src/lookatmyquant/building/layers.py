@@ -13,7 +13,8 @@ from torch import Tensor
 
 from ..codes.matmul import linear
 from ..grammar.curvature import Curvature, with_lookup
-from ..grammar.encode import Encoded, encode
+from ..grammar.encode import encode
+from ..grammar.nodes import Product
 from ..model.products import add_product, weighted
 from ..model.source import Source
 from ..model.stack import Batch, Stack
@@ -32,7 +33,7 @@ class Builder:
     calibration: Calibration
     tries: int
 
-    def pieces(self) -> Iterator[tuple[str, Encoded]]:
+    def pieces(self) -> Iterator[tuple[str, Product]]:
         """Each piece as it is finished. The stack is left as it was."""
         stack, trace, tokens = self.stack, self.trace, torch.from_numpy(self.calibration.fit)
         original = quantized = stack.enter(tokens)
@@ -60,7 +61,7 @@ class Builder:
     def _at_head(self, batches: Sequence[Batch]) -> list[Arrival]:
         return [Arrival(self.stack.head_inputs(batch.hidden), None) for batch in batches]
 
-    def _fit(self, stage: Stage, original: Sequence[Arrival], quantized: Sequence[Arrival]) -> dict[str, Encoded]:
+    def _fit(self, stage: Stage, original: Sequence[Arrival], quantized: Sequence[Arrival]) -> dict[str, Product]:
         emphasis = torch.from_numpy(self.calibration.emphasis[stage.kind]).float().exp().flatten()
         first = next(iter(stage.linears.values())).weight
         h = torch.zeros(first.shape[1], first.shape[1])

@@ -22,6 +22,7 @@ from ..grammar.word import Word
 from ..model.network import Nouns
 from ..model.shortcuts import install
 from ..model.source import Source
+from ..model.trace import possible_pieces
 from ..progress import track
 from .passes import Passes
 from .points import Walk
@@ -68,6 +69,12 @@ def run_program(source: Source, program: str | Word, tokens: Tensor | None, show
     for name, product in parameters.items():
         install(nouns.model, {name: nouns.shaped(name, product.dense())})
     return Quantized(program, parameters, nouns.model, *_bits_per_weight(nouns, parameters))
+
+
+def check_program(source: Source, program: Word) -> None:
+    """Refuse a misspelled matrix name from the model's shapes alone, before any calibration text is written."""
+    for step in _two_passes(program)[1]:
+        check_names(step, possible_pieces(source))
 
 
 def _two_passes(program: Word) -> tuple[list[list[Word]], list[Word]]:

@@ -12,11 +12,8 @@ from .parser import make_parser
 
 # torch reads these as it loads. Its idle threads soon yield to the encoders', and large tensors take fewer page faults.
 TORCH_DEFAULTS = {"GOMP_SPINCOUNT": "5000", "THP_MEM_ALLOC_ENABLE": "1"}
-STOPS = (
-    "SIGTERM",
-    "SIGHUP",
-    "SIGBREAK",
-)  # where the system has them, they act as Ctrl-C does and leave no partial file
+# Where the system has them, these act as Ctrl-C does and leave no partial file.
+STOPS = ("SIGTERM", "SIGHUP", "SIGBREAK")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -17,7 +17,6 @@ from .rounding import finished
 from .text import parse
 from .word import Word, make
 
-Encoded = Product
 BATCH_TOKENS = 4096
 
 
@@ -55,7 +54,7 @@ def checked(dense: Tensor, name: str) -> Tensor:
 
 def encode(
     program: str, weight: Tensor, curvature: Curvature | None, tries: int, cross: Tensor | None = None
-) -> Encoded:
+) -> Product:
     """One of the compiler's GGUF options.
 
     `cross` is Σ (wanted output − weight·x)·xᵀ, [rows, columns], over the inputs x that H was summed on.

@@ -3,10 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 import torch
 from torch import Tensor
 
+from ..codes.matmul import linear
 from ..effort import Settings
 from ..grammar.curvature import Curvature, fitted_curvature, with_lookup
 from ..grammar.encode import encode
@@ -22,6 +24,7 @@ from .tally import Tally
 
 Damages = dict[str, dict[str, float]]  # by weight, then by program
 HEAD_ROWS = 8  # times the usual sample: a head has many rows, and very uneven ones
+TEMPER = 0.6
 
 
 def by_curvature(
@@ -62,6 +65,17 @@ def _tallies(stages: Sequence[Stage], passing: Iterable[list[Seen]], text: Windo
     return tallies
 
 
+def _tempered(emphasis: Tensor) -> Tensor:
+    """The logarithm of each token's share in H, from its squared gradient, [windows, length].
+
+    At full strength a few hard windows would crowd out the rest. The first position keeps its strength: attention
+    rests on it in every text, and its small values must come out nearly exact.
+    """
+    logarithm = (emphasis + 1e-6).log()
+    logarithm[:, 1:] *= TEMPER
+    return logarithm
+
+
 @dataclass
 class _Findings:
     source: Source
@@ -77,27 +91,22 @@ class _Findings:
     def add_stage(self, tally: Tally, h: Tensor) -> Curvature:
         stage, emphasis = tally.stage, torch.cat(tally.emphasis)
         self.emphasis[stage.kind].append(emphasis / (emphasis.mean() or 1))
-        inputs = torch.cat([seen.inputs for seen in tally.held_out])
-        gradients = [torch.cat(parts) for parts in zip(*(seen.gradients for seen in tally.held_out), strict=True)]
-        # [tokens, sampled rows], scaled so that the sample stands for the whole matrix
-        gradients = [g * sample.stands_for.sqrt() for g, sample in zip(gradients, tally.samples, strict=True)]
+        inputs, gradients = tally.held_out()
         curvature = fitted_curvature(h, weighted(inputs, squared_norms(torch.hstack(gradients), 1)))
         self.damping[stage.name] = curvature.damping
 
-        rows = [
-            self.source.tensor(name)[sample.rows] for name, sample in zip(stage.linears, tally.samples, strict=True)
-        ]
-        sums: dict[str, dict[str, tuple[float, float]]] = defaultdict(dict)
+        rows = [self.source.tensor(name)[sample.rows] for name, sample in tally.samples.items()]
+        effects: dict[str, dict[str, tuple[float, float]]] = defaultdict(dict)
         for program, error in self._errors(stage.name, torch.cat(rows), curvature):
-            outputs = (inputs @ error.T.to(inputs.dtype)).split([len(part) for part in rows], 1)
+            outputs = linear(inputs, error.to(inputs.dtype)).split([len(part) for part in rows], 1)
             for name, output, gradient in zip(stage.linears, outputs, gradients, strict=True):
-                effect = output.float().mul_(gradient).unflatten(0, self.text.check.shape)
-                sums[name][program] = effect.norm().item() ** 2, effect.sum(1).norm().item() ** 2
-        for name, by_program in sums.items():
+                effect = output.float().mul_(gradient).unflatten(0, self.text.check.shape)  # [windows, length, rows]
+                effects[name][program] = effect.norm().item() ** 2, effect.sum(1).norm().item() ** 2
+        for name, by_program in effects.items():
             # Errors at a window's tokens can push the same way. That ratio is noisy, so all programs share it.
-            ratios = [together / apart for apart, together in by_program.values() if apart] or [0]
+            coherence = fmean([together / apart for apart, together in by_program.values() if apart] or [0])
             for program, (apart, _) in by_program.items():
-                self.damages[name][program] += apart * sum(ratios) / len(ratios) / (2 * len(inputs))
+                self.damages[name][program] += coherence * apart / (2 * len(inputs))
         return curvature
 
     def add_lookups(self, table: str, gradients: Tensor, curvature: Curvature | None) -> None:
@@ -113,7 +122,7 @@ class _Findings:
             origin=self.text.origin,
             fit=self.text.fit.int().numpy(),
             check=self.text.check.int().numpy(),
-            emphasis={kind: (mean + 1e-6).log().half().numpy() for kind, mean in means.items()},
+            emphasis={kind: _tempered(mean).half().numpy() for kind, mean in means.items()},
             damping=self.damping,
             lookup=lookup,
         )

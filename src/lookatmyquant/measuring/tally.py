@@ -34,8 +34,8 @@ class Tally:
         weights = [linear.weight for linear in stage.linears.values()]
         self.h = torch.zeros(weights[0].shape[1], weights[0].shape[1])  # Σ |g|²·x·xᵀ
         self.emphasis: list[Tensor] = []  # |g|² of the fit tokens
-        self.samples: list[RowSample] = []  # for each matrix
-        self.held_out: list[Seen] = []  # with the gradients of the sampled rows only
+        self.samples: dict[str, RowSample] = {}  # by weight
+        self._held_out: list[Seen] = []
         self._row_gradients = [torch.zeros(len(weight)) for weight in weights]
 
     def add(self, seen: Seen) -> None:
@@ -44,12 +44,17 @@ class Tally:
             self._fit_left -= len(seen.inputs)
             self._fit(seen)
             return
-        self.samples = self.samples or [
-            sample_rows(total * squared_norms(linear.weight, 1), self._rows)
-            for total, linear in zip(self._row_gradients, self.stage.linears.values(), strict=True)
-        ]
-        gradients = [g[:, sample.rows] for g, sample in zip(seen.gradients, self.samples, strict=True)]
-        self.held_out.append(Seen(seen.inputs, gradients))
+        self.samples = self.samples or {
+            name: sample_rows(total * squared_norms(linear.weight, 1), self._rows)
+            for total, (name, linear) in zip(self._row_gradients, self.stage.linears.items(), strict=True)
+        }
+        pairs = zip(seen.gradients, self.samples.values(), strict=True)
+        self._held_out.append(Seen(seen.inputs, [g[:, sample.rows] * sample.stands_for.sqrt() for g, sample in pairs]))
+
+    def held_out(self) -> tuple[Tensor, list[Tensor]]:
+        """The held-out inputs, and each matrix's gradients at its sampled rows, scaled to stand for all its rows."""
+        by_matrix = zip(*(seen.gradients for seen in self._held_out), strict=True)
+        return torch.cat([seen.inputs for seen in self._held_out]), [torch.cat(parts) for parts in by_matrix]
 
     def _fit(self, seen: Seen) -> None:
         emphasis = torch.zeros(len(seen.inputs))

@@ -1,5 +1,6 @@
 """A transformers model taken apart into what comes before its layers, the layers, and what comes after."""
 
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -42,7 +43,8 @@ class Stack:
         self.model: Any = model
         for module in model.modules():
             if isinstance(module, nn.Linear):
-                module.forward = partial(_linear, module)  # type: ignore[method-assign]
+                # A cycle would keep the weights in memory until the collector happened to run.
+                module.forward = partial(_linear, weakref.proxy(module))  # type: ignore[method-assign, arg-type]
         depth = model.config.num_hidden_layers
         self.layers = next(m for m in model.modules() if isinstance(m, nn.ModuleList) and len(m) == depth)
 
@@ -112,6 +114,9 @@ def intercepted(handlers: dict[nn.Module, Callable[..., Any]]) -> Iterator[None]
     """Within the block, calling a module calls `handler(its own forward, *arguments)` instead."""
     with ExitStack() as undo:
         for module, handler in handlers.items():
-            undo.callback(setattr, module, "forward", module.forward)
+            if "forward" in vars(module):
+                undo.callback(setattr, module, "forward", module.forward)
+            else:  # setting a bound method back would make a cycle
+                undo.callback(delattr, module, "forward")
             module.forward = partial(handler, module.forward)
         yield

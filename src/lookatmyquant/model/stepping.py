@@ -42,7 +42,7 @@ class Run:
     def _arrivals(self, stage: Stage) -> Iterator[Arrival]:
         for running in self._running:
             inputs = running.switch().flatten(0, -2)
-            yield Arrival(inputs, self._streams.pop(running).flatten(0, -2) if stage.stream else None)
+            yield Arrival(inputs, self._streams[running].flatten(0, -2) if stage.stream else None)
 
     def _note_stream(self, forward: Callable[..., Tensor], stream: Tensor, *rest: Any, **options: Any) -> Tensor:
         self._streams[getcurrent()] = stream

@@ -83,11 +83,18 @@ def trace(stack: Stack) -> Trace:
     return Trace(names[table.weight], Stage({names[head.weight]: head}, None), stages)
 
 
+def _among(tensor: Tensor, others: list[Tensor]) -> bool:
+    return any(torch.equal(tensor, other) for other in others)
+
+
 def _stages(calls: list[_Call], output: Tensor, names: dict[Tensor, str]) -> list[Stage]:
     def stream(position: int) -> nn.Module | None:
         added, later = calls[position].output, [output, *(call.input for call in calls[position + 1 :])]
         for call in calls[:position]:
-            if call.input.shape == added.shape and any(torch.equal(call.input + added, x) for x in later):
+            if call.input.shape != added.shape:
+                continue
+            total = call.input + added  # says nothing if one term is lost in the other
+            if not _among(total, [call.input, added]) and _among(total, later):
                 return call.module
         return None
 
