@@ -14,6 +14,7 @@ class Effort(StrEnum):
 class Settings:
     """What an effort buys."""
 
+    window: int  # tokens; for the same total, shorter windows are quicker to write and more varied
     fit_windows: int  # of calibration text, for the statistics
     check_windows: int  # held out, for damping, damage and the final check
     sample_rows: int  # of each matrix, encoded with every option when measuring
@@ -21,7 +22,7 @@ class Settings:
 
 
 SETTINGS = {
-    Effort.fast: Settings(fit_windows=48, check_windows=8, sample_rows=64, tries=32),
-    Effort.default: Settings(fit_windows=116, check_windows=20, sample_rows=128, tries=96),
-    Effort.max: Settings(fit_windows=464, check_windows=58, sample_rows=256, tries=256),
+    Effort.fast: Settings(window=128, fit_windows=58, check_windows=12, sample_rows=64, tries=32),
+    Effort.default: Settings(window=256, fit_windows=104, check_windows=16, sample_rows=128, tries=96),
+    Effort.max: Settings(window=256, fit_windows=464, check_windows=58, sample_rows=256, tries=256),
 }

@@ -8,7 +8,7 @@ from lookatmyquant import InputError
 from lookatmyquant.effort import SETTINGS, Effort
 from lookatmyquant.model.source import open_source
 from lookatmyquant.text import writing
-from lookatmyquant.text.calibration import WINDOW, read_windows
+from lookatmyquant.text.calibration import read_windows
 from lookatmyquant.text.scoring import scoring_windows
 from lookatmyquant.text.tokens import chat_tokens
 
@@ -69,7 +69,7 @@ def test_control_tokens_in_plain_text_stay_text(source, tmp_path):
 
 def test_long_files_share_the_windows_equally(source, tmp_path):
     windows = windows_of(source, tmp_path, a_txt="q " * 500_000, b_txt="z " * 20_000, c_txt="j " * 100)
-    assert windows.shape == (FAST.fit_windows + FAST.check_windows, WINDOW)
+    assert windows.shape == (FAST.fit_windows + FAST.check_windows, FAST.window)
     text = source.tokenizer.decode(windows.flatten())
     assert text.count("j") == 100 and text.count("q") == pytest.approx(text.count("z"), abs=2)
 

@@ -24,7 +24,8 @@ from .tally import Tally
 
 Damages = dict[str, dict[str, float]]  # by weight, then by program
 HEAD_ROWS = 8  # times the usual sample: a head has many rows, and very uneven ones
-TEMPER = 0.6
+TEMPER = 0.6  # the power of a token's squared gradient that weighs it in building
+UNREPAIRED = 0.9  # the share of a layer matrix's damage that is left once later matrices have been refitted
 
 
 def by_curvature(
@@ -46,7 +47,7 @@ def by_curvature(
     for layer in track(range(len(stack.layers))[::-1], "Measuring the layers"):
         passing = backward.through_layer(layer, trace.stages[layer], inputs.pop())
         for tally in _tallies(trace.stages[layer], passing, text, settings.sample_rows):
-            findings.add_stage(tally, tally.h)
+            findings.add_stage(tally, tally.h, UNREPAIRED)
 
     # An error in a row of the table also reaches the model wherever that token is looked up.
     gradients = torch.cat([gradient.flatten(0, 1) for gradient in backward.gradients])
@@ -88,7 +89,7 @@ class _Findings:
         self.damping: dict[str, float] = {}
         self.emphasis: dict[str, list[Tensor]] = defaultdict(list)
 
-    def add_stage(self, tally: Tally, h: Tensor) -> Curvature:
+    def add_stage(self, tally: Tally, h: Tensor, share: float = 1) -> Curvature:
         stage, emphasis = tally.stage, torch.cat(tally.emphasis)
         self.emphasis[stage.kind].append(emphasis / (emphasis.mean() or 1))
         inputs, gradients = tally.held_out()
@@ -106,7 +107,7 @@ class _Findings:
             # Errors at a window's tokens can push the same way. That ratio is noisy, so all programs share it.
             coherence = fmean([together / apart for apart, together in by_program.values() if apart] or [0])
             for program, (apart, _) in by_program.items():
-                self.damages[name][program] += coherence * apart / (2 * len(inputs))
+                self.damages[name][program] += share * coherence * apart / (2 * len(inputs))
         return curvature
 
     def add_lookups(self, table: str, gradients: Tensor, curvature: Curvature | None) -> None:

@@ -17,7 +17,7 @@ from ..model.trace import trace
 from ..planning import ModelId, Option, Profile, fitting_types, load_profile
 from ..planning.layout import BLOCKS
 from ..progress import say
-from ..text.calibration import WINDOW, Windows, read_windows, split_windows
+from ..text.calibration import Windows, read_windows, split_windows
 from ..text.writing import write_windows
 from .cache import cache_path
 from .curvature import by_curvature
@@ -38,7 +38,7 @@ def _own_text(source: Source, effort: Effort, seed: int) -> Windows:
     except (FileNotFoundError, SafetensorError):
         check_writable(path)
         count = settings.fit_windows + settings.check_windows
-        tokens = write_windows(source, count, WINDOW, seed)
+        tokens = write_windows(source, count, settings.window, seed)
         with replacing(path) as partial:
             partial.write_bytes(save({"tokens": tokens}))
     return split_windows("written by the model", tokens, settings)

@@ -17,7 +17,6 @@ from ..planning import Calibration
 from ..progress import say
 from .tokens import Message, chat_tokens, cut_windows, text_tokens
 
-WINDOW = 256  # tokens; for the same total, shorter windows are quicker to write and more varied
 FEWEST_TOKENS = 32
 MAX_BYTES = 2**30
 EXCERPT = 4096  # characters of plain text that stay together when a long file is sampled
@@ -45,20 +44,21 @@ def split_windows(origin: str, windows: Tensor, settings: Settings) -> Windows:
 def read_windows(paths: Sequence[Path], tokenizer: PreTrainedTokenizerFast, settings: Settings, seed: int) -> Windows:
     """As many windows as `settings` asks for, from all over the files and equally from each while it lasts."""
     wanted = settings.fit_windows + settings.check_windows
+    enough = wanted * settings.window
     generator = torch.Generator().manual_seed(seed)
-    streams = [_tokens(path, tokenizer, wanted * WINDOW, generator) for path in paths]
+    streams = [_tokens(path, tokenizer, enough, generator) for path in paths]
     if (total := sum(map(len, streams))) < FEWEST_TOKENS:
         raise InputError(
             f"The calibration text has only {total} tokens. Give at least {FEWEST_TOKENS}, and ideally "
-            f"{wanted * WINDOW:,}, or leave out --calibration to let the model write its own."
+            f"{enough:,}, or leave out --calibration to let the model write its own."
         )
-    tokens, left = [], wanted * WINDOW
+    tokens, left = [], enough
     for done, stream in enumerate(sorted(streams, key=len)):
         tokens += stream[: left // (len(streams) - done)]
-        left = wanted * WINDOW - len(tokens)
-    windows = cut_windows(tokenizer, tokens, min(WINDOW, total // 2))[:wanted]
+        left = enough - len(tokens)
+    windows = cut_windows(tokenizer, tokens, min(settings.window, total // 2))[:wanted]
     if len(windows) < wanted:
-        say(f"The calibration text has {total:,} tokens. More, up to {wanted * WINDOW:,}, would give a closer file.")
+        say(f"The calibration text has {total:,} tokens. More, up to {enough:,}, would give a closer file.")
     origin = ", ".join(path.name for path in paths).encode(errors="replace").decode()  # a name need not be Unicode
     return split_windows(origin, windows, settings)
 
