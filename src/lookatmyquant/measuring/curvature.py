@@ -7,6 +7,7 @@ from statistics import fmean
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from ..codes.matmul import linear
 from ..effort import Settings
@@ -111,11 +112,15 @@ class _Findings:
         return curvature
 
     def add_lookups(self, table: str, gradients: Tensor, curvature: Curvature | None) -> None:
-        tokens, places = self.text.check.unique(return_inverse=True)
+        """A few frequent rows carry this damage, so their luck in rounding is averaged out over others' directions."""
+        tokens, rows = self.text.check.unique(return_inverse=True)
+        # Every use of a row in one window adds up before it is squared.
+        uses, places = (rows + len(tokens) * torch.arange(len(rows))[:, None]).unique(return_inverse=True)
+        summed = torch.zeros(len(uses), gradients.shape[1]).index_add_(0, places.flatten(), gradients.float())
         for program, error in self._errors(table, self.source.tensor(table)[tokens], curvature):
-            effect = (error[places.flatten()] * gradients).sum(1).view_as(places)
-            by_window = torch.zeros(len(places), len(tokens)).scatter_add_(1, places, effect)
-            self.damages[table][program] += by_window.square().sum().item() / (2 * places.numel())
+            directions = normalize(error[:: max(1, len(error) // self.settings.sample_rows)], dim=1)
+            effects = linear(summed, directions).square().mean(1) * squared_norms(error, 1)[uses % len(tokens)]
+            self.damages[table][program] += effects.sum().item() / (2 * rows.numel())
 
     def calibration(self, lookup: float) -> Calibration:
         means = {kind: torch.stack(parts).mean(0).view_as(self.text.fit) for kind, parts in self.emphasis.items()}
