@@ -6,9 +6,11 @@ from safetensors.torch import load_file
 from support.programs import REFERENCE, cases
 from support.tiny import save_weights
 
+from lookatmyquant.building.passes import Passes
 from lookatmyquant.building.program import run_program
 from lookatmyquant.errors import InputError
 from lookatmyquant.grammar import methods
+from lookatmyquant.model.network import Nouns
 from lookatmyquant.model.source import open_source
 
 PROGRAMS = cases("model_cases.json")
@@ -105,6 +107,13 @@ def test_the_cross_term_brings_the_model_closer(grouped):
         for first in ("split(None)", "refit")
     )
     assert refitted < plain
+
+
+def test_refit_makes_up_for_a_layers_drift_only_once(grouped):
+    nouns = Nouns(grouped)
+    seen = Passes(nouns, TOKENS).seen(0)
+    crosses = [seen(s)["changed"].cross(s.linears[s.name].weight.T) for s in nouns.trace.stages[0]]
+    assert [cross is not None for cross in crosses] == [True, False, True, False]
 
 
 def test_show_gives_each_step_with_its_bits():

@@ -27,9 +27,12 @@ class Passes:
 
     def seen(self, layer: int) -> Callable[[Stage], dict[str, Inputs]]:
         sums, drifts = cache(partial(self._sums, layer)), cache(partial(self._drifts, layer))
+        # A stage that writes to the stream follows one that has made up for the drift, and must not do so again.
         return lambda stage: {
             "original": Inputs(lambda: sums("original")[stage.name]),
-            "changed": Inputs(lambda: sums("changed")[stage.name], lambda: drifts()[stage.name]),
+            "changed": Inputs(
+                lambda: sums("changed")[stage.name], None if stage.stream else lambda: drifts()[stage.name]
+            ),
         }
 
     def judge(self, layer: int, network: Network, names: list[str]) -> Judge:
