@@ -17,12 +17,6 @@ from lookatmyquant.model.source import open_source
 from lookatmyquant.planning.stock import RECIPES
 
 
-@pytest.fixture
-def text(tmp_path):
-    (path := tmp_path / "text.txt").write_text(TEXT * 3, encoding="utf-8")
-    return path
-
-
 def types_in(path):
     return {tensor.name: tensor.type for tensor in lookatmyquant.inspect(path).tensors}
 

@@ -3,16 +3,10 @@ import weakref
 
 import pytest
 from safetensors.torch import load_file, save_file
-from support.tiny import TEXT, save_model
+from support.tiny import save_model
 
 import lookatmyquant
 from lookatmyquant.model.source import Source
-
-
-@pytest.fixture
-def text(tmp_path):
-    (path := tmp_path / "text.txt").write_text(TEXT * 3, encoding="utf-8")
-    return path
 
 
 @pytest.mark.parametrize(

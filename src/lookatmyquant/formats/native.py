@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
+from ..codes.bounds import is_finite
 from ..errors import InputError
 from ..files import replacing
 from ..grammar.nodes import Link, Product, contract
@@ -145,7 +146,7 @@ def _decoded(path: Path, name: str, parameter: StoredParameter, arrays: dict[str
             raise damaged(path, f"{name} does not have a shape that {node.type} can hold")
         nodes.append((Link(node.role, node.axis, node.group), values))
     dense = contract(nodes[0][1], nodes[1:]).T.reshape(parameter.shape).contiguous()
-    if not all(bound.isfinite() for bound in dense.aminmax()):
+    if not is_finite(dense):
         raise damaged(path, f"{name} holds NaN or infinity")
     return dense
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from gguf import GGMLQuantizationType, Keys, LlamaFileType
 
+from ..codes.bounds import fits_float16
 from ..model.source import Source
 from ..planning import Layout, Tensor
 from ..progress import say, track
@@ -88,7 +89,7 @@ def convert(source: Source, path: Path) -> None:
 def _sixteen_bits(source: Source, name: str) -> torch.dtype:
     if source.dtype(name) != torch.float32:
         return source.dtype(name)
-    if max(bound.abs() for bound in source.tensor(name).aminmax()) <= torch.finfo(torch.float16).max:
+    if fits_float16(source.tensor(name)):
         return torch.float16
     say(f"{name} has values too large for F16, so it stays in F32.")
     return torch.float32

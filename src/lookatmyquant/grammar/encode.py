@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..codes.bounds import is_finite
 from ..codes.ggml import GGML
 from ..errors import InputError
 from .control import check_names
@@ -47,7 +48,7 @@ def quantize_matrix(weight: Tensor | np.ndarray, inputs: Tensor | np.ndarray | N
 
 
 def checked(dense: Tensor, name: str) -> Tensor:
-    if not _finite(dense):
+    if not is_finite(dense):
         raise InputError(f"The program leaves NaN or infinity in {name}. Use wider scales, or more damping.")
     return dense
 
@@ -93,10 +94,6 @@ def _numbers(value: object, what: str) -> Tensor:
     if not isinstance(value, Tensor) or value.is_complex() or value.layout != torch.strided or not value.numel():
         raise InputError(f"The {what} must be a torch or numpy array of real numbers, and not empty.")
     value = value.detach().to("cpu", torch.float32)
-    if not _finite(value):
+    if not is_finite(value):
         raise InputError(f"There is NaN or infinity in the {what}, taken as float32. Check where they came from.")
     return value
-
-
-def _finite(values: Tensor) -> bool:
-    return bool(values.amax().isfinite() and values.amin().isfinite())  # a NaN spreads to both

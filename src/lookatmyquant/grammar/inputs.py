@@ -83,9 +83,8 @@ class Inputs:
         if damping is None and keep is not None:
             return self.curvature.sorted_factor(keep)
         if (keep, damping) not in self._factors:
-            h, order = self.curvature.h, self.order(keep)
-            h = h if order is None else h.index_select(0, order).index_select(1, order)
-            h = damped(h, self.curvature.damping if damping is None else 0)
+            order = self.order(keep)
+            h = damped(self.curvature.h, self.curvature.damping if damping is None else 0, order)
             h.diagonal().add_((damping or 0) * (h.diagonal().mean() or 1))
             self._factors[keep, damping] = order, factor(h, overwrite=True)
         return self._factors[keep, damping]

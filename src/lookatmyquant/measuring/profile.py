@@ -7,6 +7,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 
+from ..codes.bounds import fits_float16
 from ..effort import SETTINGS, Effort
 from ..errors import InputError
 from ..files import check_writable, replacing
@@ -90,5 +91,4 @@ def _cached(path: Path) -> Profile | None:
 
 def _holding(source: Source, name: str, types: list[str]) -> list[str]:
     """Those of `types` whose float16 scales can reach the tensor's largest weight."""
-    largest = max(bound.abs() for bound in source.tensor(name).aminmax())
-    return types if largest <= torch.finfo(torch.float16).max else [kind for kind in types if kind in ("BF16", "F32")]
+    return types if fits_float16(source.tensor(name)) else [kind for kind in types if kind in ("BF16", "F32")]

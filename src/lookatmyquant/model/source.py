@@ -24,6 +24,7 @@ from huggingface_hub.utils import disable_progress_bars
 from safetensors import SafetensorError, safe_open
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerFast
 
+from ..codes.bounds import is_finite
 from ..errors import InputError
 from ..files import read_text
 from ..progress import say
@@ -133,7 +134,7 @@ class Source:
     def tensor(self, name: str) -> torch.Tensor:
         """One parameter, in its stored type."""
         tensor = self._stored[name].read()
-        if not all(bound.isfinite() for bound in tensor.aminmax()):  # a NaN spreads to both bounds
+        if not is_finite(tensor):
             raise InputError(f"{name} in {self.name} holds NaN or infinity. Download or save the model again.")
         return tensor
 

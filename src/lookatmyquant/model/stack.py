@@ -28,7 +28,6 @@ def fastest_dtype() -> torch.dtype:
 class Batch:
     """A few windows on their way through the layers."""
 
-    tokens: Tensor  # [windows, length]
     hidden: Tensor  # [windows, length, width]: the residual stream
     calls: list[tuple[tuple[Any, ...], dict[str, Any]]]  # each layer's other arguments
 
@@ -99,7 +98,7 @@ class Stack:
 
         with self._layers_replaced(record), suppress(_EnteredError):
             self.model.base_model(tokens, use_cache=False)
-        return Batch(tokens, seen[0][0], [call for _, call in seen])
+        return Batch(seen[0][0], [call for _, call in seen])
 
     def _layers_replaced(self, forward: Callable[..., Tensor]) -> Any:
         return intercepted(dict.fromkeys(self.layers, lambda _, *arguments, **options: forward(*arguments, **options)))
