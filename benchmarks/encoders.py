@@ -99,7 +99,7 @@ def main():
         totals = torch.zeros(2)
         for kind, recipe in TYPES.items():
             seconds, ratios = torch.tensor([0, llama_quantize(folder, recipe) - copying]), []
-            stock = dict(read_weights(folder / "stock.gguf", source))
+            stock = read_weights(folder / "stock.gguf", source)
             for names, h, damping, x in stages:
                 curvature = Curvature(h, damping)
                 for name in names:
@@ -107,7 +107,8 @@ def main():
                     ours = encode(kind, weight, curvature, tries)
                     ours.packed()
                     seconds[0] += time.perf_counter() - start
-                    errors = [linear(x, (w - weight).to(x.dtype)).float().norm() for w in (ours.dense(), stock[name])]
+                    both = ours.dense(), stock.tensor(name)
+                    errors = [linear(x, (w - weight).to(x.dtype)).float().norm() for w in both]
                     ratios.append((errors[0] / errors[1]).item() ** 2)
             totals += seconds
             mean = statistics.geometric_mean(ratios)

@@ -5,13 +5,13 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support import oracle
+from support.oracle import decoded
 from support.tiny import TEXT, edit_json, save_model
 
 import lookatmyquant
 from lookatmyquant import InputError
 from lookatmyquant.api import steps
 from lookatmyquant.building.layers import Builder
-from lookatmyquant.formats.read import read_weights
 from lookatmyquant.formats.write import write_gguf
 from lookatmyquant.model.source import open_source
 from lookatmyquant.planning.stock import RECIPES
@@ -34,7 +34,7 @@ def test_the_file_beats_stock_at_its_size_and_runs_in_llama_cpp(llama_cpp, tmp_p
 
     source = open_source(model)
     tokens, logits = oracle.logits(llama_cpp, ours, TEXT)
-    p = source.load(torch.float32, dict(read_weights(ours, source)))(tokens[None]).logits[0].log_softmax(-1)
+    p = source.load(torch.float32, decoded(ours, source))(tokens[None]).logits[0].log_softmax(-1)
     assert (p.exp() * (p - logits.log_softmax(-1))).sum(-1).mean() < built.measured_kl / 10
 
 

@@ -13,16 +13,18 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from support.oracle import decoded
 from support.tiny import byte_level_tokenizer, edit_json, save_model, save_tokenizer, save_weights
 
 from lookatmyquant.errors import InputError
+from lookatmyquant.formats.contents import gguf_contents
 from lookatmyquant.formats.inspection import inspect_gguf
 from lookatmyquant.formats.read import read_weights
 from lookatmyquant.formats.write import convert, gguf_layout, write_gguf
 from lookatmyquant.model.source import Source, open_source
 
 TYPES = gguf.GGMLQuantizationType
-EMBEDDING = "model.embed_tokens.weight"
+EMBEDDING, TABLE = "model.embed_tokens.weight", "token_embd.weight"
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +40,9 @@ def sixteen(source, tmp_path_factory) -> Path:
 
 
 def encode(source: Source, types: dict[str, str]) -> dict[str, np.ndarray]:
-    return {n: gguf.quantize(source.tensor(n).float().numpy(), TYPES[t]).view(np.uint8) for n, t in types.items()}
+    slots = [slot for slot in gguf_contents(source).slots if slot.name in types]
+    values = {slot.name: slot.take(source.tensor(slot.parameter)).float().numpy() for slot in slots}
+    return {name: gguf.quantize(values[name], TYPES[kind]).view(np.uint8) for name, kind in types.items()}
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -47,20 +51,21 @@ def test_any_mix_of_types_has_the_layouts_size_and_reads_back(seed, tmp_path):
     source = open_source(save_model(tmp_path, hidden_size=96, head_dim=32, vocab_size=515, attention_bias=True))
     generator = random.Random(seed)
     pieces = generator.sample([name for name, shape in source.shapes.items() if len(shape) == 2], 12)
-    types = {name: generator.choice(["Q4_0", "Q4_1", "Q5_0", "Q8_0", "F16", "BF16"]) for name in pieces}
+    kinds = {name: generator.choice(["Q4_0", "Q4_1", "Q5_0", "Q8_0", "F16", "BF16"]) for name in pieces}
+    types = {piece.name: kinds[piece.sources[0]] for piece in gguf_layout(source, pieces).pieces}
     encoded, path = encode(source, types), tmp_path / "a.gguf"
     write_gguf(path, source, types, encoded.items())
 
     layout, reader = gguf_layout(source, pieces), gguf.GGUFReader(path)
-    planned = {tensor.name: tensor.fixed or types[tensor.sources[0]] for tensor in layout.tensors}
+    planned = {tensor.name: tensor.fixed or types[tensor.name] for tensor in layout.tensors}
     assert {tensor.name: tensor.tensor_type.name for tensor in reader.tensors} == planned
     assert (reader.data_offset, path.stat().st_size) == (layout.header_bytes, layout.file_bytes(planned))
 
     expected = {name: source.tensor(name).float().numpy() for name in source.shapes}
-    expected |= {name: gguf.dequantize(encoded[name], TYPES[types[name]]) for name in pieces}
-    torch.testing.assert_close({n: w.numpy() for n, w in read_weights(path, source)}, expected, rtol=0, atol=0)
+    expected |= {name: gguf.dequantize(gguf.quantize(expected[name], TYPES[k]), TYPES[k]) for name, k in kinds.items()}
+    torch.testing.assert_close({n: w.numpy() for n, w in decoded(path, source).items()}, expected, rtol=0, atol=0)
 
-    write_gguf(tmp_path / "b.gguf", source, types, reversed(encoded.items()))
+    write_gguf(tmp_path / "b.gguf", source, types, [(n, p) for n in reversed(types) for p in np.split(encoded[n], [7])])
     assert (tmp_path / "b.gguf").read_bytes() == path.read_bytes()
 
 
@@ -74,22 +79,22 @@ def test_the_layout_lists_a_tied_table_once(source):
     ("label", "expected"), [(None, "MOSTLY_Q8_0"), ("Q4_K_M", "MOSTLY_Q4_K_M"), ("Q5_K", "MOSTLY_Q5_K_M")]
 )
 def test_file_type(label, expected, source, tmp_path):
-    types = {name: "Q8_0" if "mlp" in name else "Q4_0" for name, shape in source.shapes.items() if len(shape) == 2}
+    types = {s.name: "Q8_0" if "ffn" in s.name else "Q4_0" for s in gguf_contents(source).slots if len(s.shape) == 2}
     write_gguf(tmp_path / "a.gguf", source, types, encode(source, types).items(), label)
     assert inspect_gguf(tmp_path / "a.gguf").metadata["general.file_type"] == gguf.LlamaFileType[expected]
 
 
 def test_a_missing_or_misshapen_piece_is_an_error(source, tmp_path):
     with pytest.raises(ValueError, match="never encoded"):
-        write_gguf(tmp_path / "a.gguf", source, {EMBEDDING: "Q8_0"}, [])
+        write_gguf(tmp_path / "a.gguf", source, {TABLE: "Q8_0"}, [])
     with pytest.raises(ValueError, match="Q8_0"):
-        write_gguf(tmp_path / "a.gguf", source, {EMBEDDING: "Q8_0"}, encode(source, {EMBEDDING: "Q4_0"}).items())
+        write_gguf(tmp_path / "a.gguf", source, {TABLE: "Q8_0"}, encode(source, {TABLE: "Q4_0"}).items())
 
 
 def test_convert_is_lossless(source, sixteen):
     assert list(inspect_gguf(sixteen).types) == ["BF16", "F32"]
     expected = {name: source.tensor(name).float() for name in source.shapes}
-    torch.testing.assert_close(dict(read_weights(sixteen, source)), expected, rtol=0, atol=0)
+    torch.testing.assert_close(decoded(sixteen, source), expected, rtol=0, atol=0)
 
 
 def test_convert_keeps_float32_where_float16_would_overflow(tmp_path):
@@ -117,7 +122,7 @@ def test_the_card_is_carried_and_the_folder_is_not(tiny_model, tmp_path):
 def test_llama_quantizes_files_are_read(recipe, error, source, sixteen, llama_cpp, tmp_path):
     path = tmp_path / "a.gguf"
     llama_cpp("llama-quantize", sixteen, path, recipe, 1)
-    weights = dict(read_weights(path, source))
+    weights = decoded(path, source)
     assert weights.keys() == source.shapes.keys()
     for name, weight in weights.items():
         assert weight.dtype == torch.float32
@@ -134,7 +139,7 @@ def test_llama_quantizes_files_are_read(recipe, error, source, sixteen, llama_cp
 def test_a_head_of_its_own_is_read_for_a_tied_model(source, tmp_path):
     untied = open_source(save_model(tmp_path, tie_word_embeddings=False))
     convert(untied, tmp_path / "a.gguf")
-    head = dict(read_weights(tmp_path / "a.gguf", source))["lm_head.weight"]
+    head = read_weights(tmp_path / "a.gguf", source).tensor("lm_head.weight")
     assert torch.equal(head, untied.tensor("lm_head.weight").float())
 
 
@@ -179,7 +184,7 @@ def test_a_truncated_file_is_refused(source, sixteen, tmp_path):
 def test_nan_in_a_file_is_refused(source, sixteen, tmp_path):
     (tmp_path / "a.gguf").write_bytes(sixteen.read_bytes()[:-4] + struct.pack("<f", float("nan")))
     with pytest.raises(InputError, match=r"output_norm\.weight"):
-        dict(read_weights(tmp_path / "a.gguf", source))
+        decoded(tmp_path / "a.gguf", source)
 
 
 def one_key(value: bytes) -> bytes:
@@ -214,7 +219,7 @@ def test_random_damage_is_refused_or_harmless(source, sixteen, tmp_path):
             file.write(damaged)
         try:
             inspect_gguf(path).model_dump_json()
-            assert {name: weight.shape for name, weight in read_weights(path, source)} == source.shapes
+            assert {name: weight.shape for name, weight in decoded(path, source).items()} == source.shapes
         except InputError:
             refused += 1
     assert refused > 200

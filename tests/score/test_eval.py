@@ -2,6 +2,7 @@ import re
 
 import pytest
 import torch
+from support.oracle import decoded
 from support.tiny import TEXT
 
 import lookatmyquant
@@ -40,7 +41,7 @@ def test_scores_equal_a_direct_calculation(tiny_model, files):
     )
     tokens = scoring_windows(files / "text.txt", source.tokenizer, 5)
     original = source.load(torch.float32)(tokens, labels=tokens)
-    quantized = source.load(torch.float32, dict(read_weights(files / "stock.gguf", source)))(tokens, labels=tokens)
+    quantized = source.load(torch.float32, decoded(files / "stock.gguf", source))(tokens, labels=tokens)
     p, q = original.logits.log_softmax(-1), quantized.logits.log_softmax(-1)
     kl = (p.exp() * (p - q)).sum(-1)
     wanted = {

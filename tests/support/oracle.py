@@ -7,6 +7,8 @@ from pathlib import Path
 import gguf
 import torch
 
+from lookatmyquant.formats.read import read_weights
+
 
 def tokens(run: Callable[..., str], model: Path, text: str) -> list[int]:
     output = run("llama-tokenize", "-m", model, "-f", _prompt(model, text), "--ids", "--no-escape", "--log-disable")
@@ -20,6 +22,12 @@ def logits(run: Callable[..., str], model: Path, text: str) -> tuple[torch.Tenso
     run("llama-results", "-m", model, "-f", _prompt(model, text), "-o", results, "-t", 1, "-c", 2048, *exact)
     found = {tensor.name: torch.tensor(tensor.data) for tensor in gguf.GGUFReader(results).tensors}
     return found["tokens"].long(), found["logits"].reshape(len(found["tokens"]), -1)
+
+
+def decoded(path: Path, source) -> dict[str, torch.Tensor]:
+    """A file's weights as our reader gives them, for comparing with the above."""
+    weights = read_weights(path, source)
+    return {name: weights.tensor(name) for name in source.shapes}
 
 
 def _prompt(model: Path, text: str) -> Path:

@@ -8,6 +8,7 @@ import torch
 
 from ..effort import SETTINGS
 from ..errors import InputError
+from ..formats.contents import gguf_contents
 from ..formats.read import read_weights
 from ..formats.write import gguf_layout, write_gguf
 from ..grammar.encode import encode
@@ -36,7 +37,9 @@ def build_gguf(source: Source, plan: Plan, path: Path) -> None:
     else:
         _check_calibration(plan.calibration, source, found)
         pieces = Builder(source, stack, found, programs, plan.calibration, tries).pieces()
-    write_gguf(path, source, programs, ((name, piece.packed()) for name, piece in pieces), plan.like)
+    slots = {slot.parameter: slot for slot in gguf_contents(source).slots}
+    packed = ((slots[name], piece.packed()) for name, piece in pieces)
+    write_gguf(path, source, types, ((s.name, p if s.rows is None else p[s.rows]) for s, p in packed), plan.like)
 
 
 def check_gguf(source: Source, plan: Plan, path: Path) -> Score:

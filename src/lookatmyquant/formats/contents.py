@@ -15,6 +15,7 @@ from ..model.source import HEAD, Source
 from .family import Family
 from .header import Metadata
 from .llama import llama
+from .slot import Slot
 from .vocabulary import tokenizer_metadata
 
 FAMILIES: dict[str, Callable[[Any], Family]] = {"llama": llama, "mistral": llama}  # by transformers' model_type
@@ -25,20 +26,6 @@ CARD_FIELDS = {
     "license_name": Keys.General.LICENSE_NAME,
     "license_link": Keys.General.LICENSE_LINK,
 }
-
-
-@dataclass(frozen=True)
-class Slot:
-    """One tensor of the file."""
-
-    name: str  # in GGUF
-    sources: tuple[str, ...]  # in transformers: two for a tied table, none for a constant
-    shape: tuple[int, ...]
-    row_order: np.ndarray | None = None  # file row i is the model's row order[i]
-
-    @property
-    def parameter(self) -> str | None:
-        return self.sources[0] if self.sources else None
 
 
 @dataclass(frozen=True)
@@ -74,7 +61,7 @@ def gguf_contents(source: Source) -> Contents:
         stem, suffix = parameter.rsplit(".", 1)
         name = f"{names[stem]}.{suffix}"
         sources = (parameter, HEAD) if name == EMBEDDING and HEAD not in source.shapes else (parameter,)
-        slots.append(Slot(name, sources, shape, family.row_orders.get(name.split(".")[-2])))
+        slots.append(Slot(name, sources, shape, rows=family.row_orders.get(name.split(".")[-2])))
     return Contents(metadata, tuple(slots), family.constants)
 
 

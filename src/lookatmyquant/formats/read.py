@@ -1,6 +1,6 @@
 """The weights in anyone's GGUF file of a model, as transformers lays them out."""
 
-from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import gguf
@@ -10,15 +10,26 @@ from gguf import GGML_QUANT_SIZES, Keys, TokenType
 
 from ..errors import InputError
 from ..model.source import HEAD, Source
-from .contents import EMBEDDING, OUTPUT, Contents, Slot, gguf_contents
+from .contents import EMBEDDING, OUTPUT, Contents, gguf_contents
 from .header import Entry, Header, read_header
+from .slot import Slot
 
 
-def read_weights(path: Path, source: Source) -> Iterator[tuple[str, torch.Tensor]]:
-    """Each parameter's name and float32 values. A tied model's file may have a head of its own, which is included.
+@dataclass(frozen=True)
+class FileWeights:
+    path: Path
+    header: Header
+    slots: dict[str, Slot]  # by parameter
 
-    A damaged file, or one made from another model, is refused by this call, before anything is decoded.
-    """
+    def tensor(self, name: str, rows: slice | torch.Tensor | None = None) -> torch.Tensor:
+        """As `Source.tensor`, in float32. A tied model's file may have a head of its own."""
+        slot = self.slots[name]
+        values = _decode(self.path, self.header.data_start, self.header.entries[slot.name], slot)
+        return values if rows is None else values[rows]
+
+
+def read_weights(path: Path, source: Source) -> FileWeights:
+    """A damaged file, or one made from another model, is refused by this call, before anything is decoded."""
     header, contents = read_header(path), gguf_contents(source)
     slots = {slot.name: slot for slot in contents.slots if slot.parameter}
     if OUTPUT in header.entries:
@@ -32,7 +43,7 @@ def read_weights(path: Path, source: Source) -> Iterator[tuple[str, torch.Tensor
             gguf.dequantize(np.zeros(GGML_QUANT_SIZES[kind][1], np.uint8), kind)
         except NotImplementedError:
             raise InputError(f"{path} holds {kind.name} tensors, which cannot be decoded. Use another file.") from None
-    return ((s.sources[0], _decode(path, header.data_start, header.entries[s.name], s)) for s in slots.values())
+    return FileWeights(path, header, {name: slot for slot in slots.values() for name in slot.sources})
 
 
 def _other_tensors(header: Header, contents: Contents, slots: dict[str, Slot]) -> str | None:
@@ -68,4 +79,4 @@ def _decode(path: Path, data_start: int, entry: Entry, slot: Slot) -> torch.Tens
         values = gguf.dequantize(stored.reshape(*entry.shape[:-1], -1), entry.type)
     if not np.isfinite(values).all():
         raise InputError(f"{entry.name} in {path} holds NaN or infinity. Download or build the file again.")
-    return torch.from_numpy(values if slot.row_order is None else values[np.argsort(slot.row_order)])
+    return torch.from_numpy(values if slot.rows is None else values[np.argsort(slot.rows)])

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +14,9 @@ from ..codes.bounds import fits_float16
 from ..model.source import Source
 from ..planning import Layout, Tensor
 from ..progress import say, track
-from .contents import Contents, Slot, gguf_contents
+from .contents import Contents, gguf_contents
 from .header import Entry, aligned, pack_header
+from .slot import Slot
 
 FIXED = "F32"  # llama.cpp needs norms and biases in this type
 FLOATS = {torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32"}
@@ -23,7 +25,7 @@ FLOATS = {torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32"}
 def gguf_layout(source: Source, pieces: Collection[str]) -> Layout:
     """The file's tensors and the size of its header. `pieces` are the parameters that will be quantized."""
     contents, config = gguf_contents(source), source.config
-    entries = _entries(contents, dict.fromkeys(pieces, FIXED))
+    entries = _entries(contents, {})
     return Layout(
         header_bytes=len(_header(contents, entries, LlamaFileType.ALL_F32)),
         parameters=source.parameters,
@@ -45,45 +47,47 @@ def write_gguf(
 ) -> None:
     """Write straight to `path`, each piece as it arrives.
 
-    `types` gives each piece's ggml type by its transformers name. `encoded` yields those names in any order, each with
-    uint8 [rows, bytes per row] in transformers' row order. `file_type` is the recipe that the file is labelled as.
+    `types` gives each piece's ggml type by its GGUF name. `encoded` yields those names in any order, each with its
+    next rows as uint8 [rows, bytes per row]. `file_type` is the recipe that the file is labelled as.
     """
     contents = gguf_contents(source)
-    entries = _entries(contents, types)
-    label = _commonest_type(entries) if file_type in (None, "COPY") else file_type  # that recipe has no label
-    header = _header(contents, entries, _file_type(label))
-    places = {slot.parameter: (slot, entry) for slot, entry in zip(contents.slots, entries, strict=True)}
+    entries = {entry.name: entry for entry in _entries(contents, types)}
+    label = _commonest_type(entries.values()) if file_type in (None, "COPY") else file_type  # that recipe has no label
+    header = _header(contents, list(entries.values()), _file_type(label))
+    fixed = ((slot.name, _fixed(source, contents, slot)) for slot in contents.slots if slot.name not in types)
+    done = dict.fromkeys(entries, 0)
     with path.open("wb") as file:
-
-        def put(slot: Slot, entry: Entry, rows: np.ndarray) -> None:
-            if rows.nbytes != entry.bytes or len(rows) != entry.shape[0]:
-                raise ValueError(f"{rows.dtype} {rows.shape} is not {entry.name} {entry.shape} in {entry.type.name}")
-            file.seek(len(header) + entry.offset)
-            file.write(np.ascontiguousarray(rows if slot.row_order is None else rows[slot.row_order]).data)
-            file.write(bytes(aligned(entry.bytes) - entry.bytes))
-
         file.write(header)
-        for slot, entry in zip(contents.slots, entries, strict=True):
-            if slot.parameter is None:
-                put(slot, entry, contents.constants[slot.name])
-            elif slot.parameter not in types:
-                put(slot, entry, source.tensor(slot.parameter).float().numpy())
-        waiting = set(types)
-        for name, rows in encoded:
-            waiting.remove(name)
-            put(*places[name], rows)
-        if waiting:
-            raise ValueError(f"{min(waiting)} was never encoded")
+        file.truncate(len(header) + sum(aligned(entry.bytes) for entry in entries.values()))
+        for name, rows in chain(fixed, encoded):
+            entry = entries[name]
+            if rows.shape[-1] * math.prod(entry.shape[:-1]) != entry.bytes or done[name] + rows.size > entry.bytes:
+                raise ValueError(f"{rows.shape} bytes are not rows of {name}, {entry.shape} in {entry.type.name}")
+            file.seek(len(header) + entry.offset + done[name])
+            done[name] += file.write(np.ascontiguousarray(rows).data)
+    if waiting := [name for name, entry in entries.items() if done[name] < entry.bytes]:
+        raise ValueError(f"{waiting[0]} was never encoded")
 
 
 def convert(source: Source, path: Path) -> None:
     """Write the unquantized 16-bit file straight to `path`."""
-    gguf_contents(source)  # refuse an unsupported model before fetching its weights
-    dtypes = {name: _sixteen_bits(source, name) for name, shape in source.shapes.items() if len(shape) > 1}
+    matrices = [slot for slot in gguf_contents(source).slots if len(slot.shape) > 1]
+    dtypes = {slot.name: _sixteen_bits(source, slot.sources[0]) for slot in matrices}
     encoded = (
-        (name, source.tensor(name).to(dtypes[name]).view(torch.uint8).numpy()) for name in track(dtypes, "Writing")
+        (slot.name, _bytes(slot.take(source.tensor(slot.sources[0])).to(dtypes[slot.name])))
+        for slot in track(matrices, "Writing")
     )
     write_gguf(path, source, {name: FLOATS[dtype] for name, dtype in dtypes.items()}, encoded)
+
+
+def _fixed(source: Source, contents: Contents, slot: Slot) -> np.ndarray:
+    if slot.parameter is None:
+        return contents.constants[slot.name].view(np.uint8)
+    return _bytes(slot.take(source.tensor(slot.parameter)).float())
+
+
+def _bytes(values: torch.Tensor) -> np.ndarray:
+    return values.contiguous().view(torch.uint8).numpy()
 
 
 def _sixteen_bits(source: Source, name: str) -> torch.dtype:
@@ -96,11 +100,11 @@ def _sixteen_bits(source: Source, name: str) -> torch.dtype:
 
 
 def _entries(contents: Contents, types: Mapping[str, str]) -> list[Entry]:
-    if unknown := types.keys() - {slot.parameter for slot in contents.slots}:
-        raise ValueError(f"{min(unknown)} is not a parameter of the model")
+    if unknown := types.keys() - {slot.name for slot in contents.slots}:
+        raise ValueError(f"{min(unknown)} is not a tensor of the file")
     entries, offset = [], 0
     for slot in contents.slots:
-        entry = Entry(slot.name, GGMLQuantizationType[types.get(slot.parameter or "", FIXED)], slot.shape, offset)
+        entry = Entry(slot.name, GGMLQuantizationType[types.get(slot.name, FIXED)], slot.shape, offset)
         entries.append(entry)
         offset += aligned(entry.bytes)
     return entries
@@ -110,7 +114,7 @@ def _header(contents: Contents, entries: list[Entry], file_type: LlamaFileType) 
     return pack_header({**contents.metadata, Keys.General.FILE_TYPE: int(file_type)}, entries)
 
 
-def _commonest_type(entries: list[Entry]) -> str:
+def _commonest_type(entries: Iterable[Entry]) -> str:
     weights: Counter[str] = Counter()
     for entry in entries:
         weights[entry.type.name] += math.prod(entry.shape)

@@ -131,9 +131,9 @@ class Source:
     def dtype(self, name: str) -> torch.dtype:
         return DTYPES[self._stored[name].dtype]
 
-    def tensor(self, name: str) -> torch.Tensor:
-        """One parameter, in its stored type."""
-        tensor = self._stored[name].read()
+    def tensor(self, name: str, rows: slice | torch.Tensor | None = None) -> torch.Tensor:
+        """One parameter in its stored type, or only these `rows` of its first axis. A tied head is the embedding."""
+        tensor = self._stored[name if name in self.shapes or name != HEAD else next(iter(self.shapes))].read(rows)
         if not is_finite(tensor):
             raise InputError(f"{name} in {self.name} holds NaN or infinity. Download or save the model again.")
         return tensor
@@ -219,15 +219,21 @@ def _read_config(folder: Path, name: str) -> tuple[PreTrainedConfig, dict[str, t
     if transformers.CONFIG_MAPPING[kind] not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise InputError(f"{name} is a {kind} model, not one that generates text. Use a causal language model.")
     try:
-        with _quiet(), torch.device("meta"):
+        with _quiet():
             for field, limit in LIMITS.items():
                 if not 0 < fields.get(field, 1) <= limit:
                     raise ValueError(f"{field} must be from 1 to {limit}")
             config = transformers.CONFIG_MAPPING[kind].from_dict(fields)
-            skeleton = _model_class(config)(copy.deepcopy(config))
+            model = skeleton(config)
     except Exception as error:  # a bad value surfaces as whatever error it causes inside transformers
         raise InputError(f"The config.json of {name} is not valid ({_brief(error)}). Correct it.") from error
-    return config, {key: tuple(parameter.shape) for key, parameter in skeleton.named_parameters()}
+    return config, {key: tuple(parameter.shape) for key, parameter in model.named_parameters()}
+
+
+def skeleton(config: PreTrainedConfig) -> PreTrainedModel:
+    """The model with no weights: its tensors are on the meta device."""
+    with _quiet(), torch.device("meta"):
+        return _model_class(config)(copy.deepcopy(config))
 
 
 def _without_kernels(fields: dict[str, Any]) -> dict[str, Any]:
@@ -263,9 +269,9 @@ class _Stored:
     dtype: str
     shape: tuple[int, ...]
 
-    def read(self) -> torch.Tensor:
+    def read(self, rows: slice | torch.Tensor | None = None) -> torch.Tensor:
         with _safetensors(self.path) as file:
-            return file.get_tensor(self.key)
+            return file.get_tensor(self.key)[slice(None) if rows is None else rows]
 
 
 def _weight_files(source: Source) -> list[Path]:

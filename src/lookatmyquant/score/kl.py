@@ -1,7 +1,7 @@
 """The one scorer: every file is decoded into a float32 transformers model and compared with the original."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import InputError
+from ..formats.read import FileWeights
 from ..model.source import HEAD, Source
 from ..model.stack import Stack
 from ..progress import track
@@ -80,9 +81,9 @@ class Scorer:
         return Positions(rows[0], rows[1], rows[2:, :-1])
 
 
-def with_weights(source: Source, weights: Iterable[tuple[str, Tensor]]) -> Stack:
+def with_weights(source: Source, weights: FileWeights) -> Stack:
     """The source's architecture holding a file's weights, which may give a tied model a head of its own."""
-    state = dict(weights)
+    state = {name: weights.tensor(name) for name in [*source.shapes, HEAD]}
     head = state.pop(HEAD) if HEAD in state and HEAD not in source.shapes else None
     model = source.load(torch.float32, state)
     if head is not None:
