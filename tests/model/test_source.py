@@ -119,6 +119,13 @@ def test_a_config_cannot_choose_the_attention_kernel(folder):
     assert open_source(folder).load(torch.float32).config._attn_implementation == "sdpa"
 
 
+def test_a_models_own_code_is_never_run(folder):
+    (folder / "custom.py").write_text(f"open({str(folder / 'ran')!r}, 'w')", encoding="utf-8")
+    edit_json(folder / "config.json", auto_map={"AutoConfig": "custom.Own", "AutoModelForCausalLM": "custom.Own"})
+    assert type(open_source(folder).load(torch.float32)).__name__ == "LlamaForCausalLM"
+    assert not (folder / "ran").exists()
+
+
 @pytest.mark.parametrize("has_json", [True, False])
 def test_a_tokenizers_own_code_is_never_run(has_json, folder):
     (folder / "custom.py").write_text(f"open({str(folder / 'ran')!r}, 'w')", encoding="utf-8")
@@ -136,7 +143,7 @@ def test_a_tokenizers_own_code_is_never_run(has_json, folder):
     ("fields", "cause"),
     [
         ({"quantization_config": {"quant_method": "gptq"}}, "already quantized"),
-        ({"auto_map": {"AutoModelForCausalLM": "custom.Model"}}, "own code"),
+        ({"auto_map": {"AutoModelForCausalLM": "custom.Model"}, "model_type": "custom"}, "own code"),
         ({"model_type": "unheard_of"}, "unheard_of"),
         ({"model_type": "vit"}, "causal"),
         ({"intermediate_size": 384}, r"gate_proj\.weight .* has shape"),
@@ -196,7 +203,7 @@ def test_a_missing_shard_or_one_outside_the_folder_is_refused(tmp_path):
 def test_a_tensor_that_does_not_belong_is_refused(name, tensor, cause, folder, weights):
     save_file(weights | {name: tensor}, folder / "model.safetensors")
     with pytest.raises(InputError, match=cause):
-        open_source(folder)
+        open_source(folder).tensor(EMBEDDING)
 
 
 @pytest.mark.parametrize("value", [float("nan"), float("inf"), float("-inf")])

@@ -1,0 +1,86 @@
+"""Finding a checkpoint's files, in a folder or on the Hugging Face hub."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import huggingface_hub as hub
+from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils import disable_progress_bars
+
+from ..errors import InputError
+from ..progress import say
+from .loading import brief, incomplete, read_json
+
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+SETTINGS = ("config.json", "generation_config.json")
+CARD = "README.md"
+OLD_VOCABULARY = ("tokenizer.model", "vocab.json", "merges.txt")  # read only where there is no tokenizer.json
+TOKENIZER = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+)
+
+
+def fetch_all_but_weights(model: str, revision: str | None) -> Path:
+    needed = [*SETTINGS, *TOKENIZER, INDEX]
+    with _from_hub(model), disable_progress_bars():
+        try:
+            folder = hub.snapshot_download(model, revision=revision, allow_patterns=[*needed, *OLD_VOCABULARY, CARD])
+        except hub_errors.IncompleteSnapshotError:  # offline, with what transformers cached, which is not all of them
+            folder = hub.snapshot_download(model, revision=revision, allow_patterns=needed, local_files_only=True)
+            if not Path(folder, CARD).is_file():
+                say(f"The hub cannot be reached and the card of {model} is not cached, so its licence is left out.")
+    return Path(folder)
+
+
+def weight_files(folder: Path, model: str, revision: str | None) -> list[Path]:
+    """The safetensors files. Those of a hub model, which has a `revision`, are fetched if they are not cached."""
+    names = [WEIGHTS]
+    if (index := folder / INDEX).is_file() and not (folder / WEIGHTS).is_file():
+        shards = read_json(index).get("weight_map")
+        names = sorted(set(map(str, shards.values()))) if isinstance(shards, dict) else []
+        if not names or not all(re.fullmatch(r"[^/\\:]+\.safetensors", name) for name in names):
+            raise InputError(f"{index} must list safetensors files in its own folder. Download the model again.")
+    for name in names:
+        if revision and not (folder / name).is_file():
+            with _from_hub(model):
+                hub.hf_hub_download(model, name, revision=revision)
+        if not (folder / name).is_file():
+            raise _no_weights(model) if name == WEIGHTS else incomplete(model, name)
+    return [folder / name for name in names]
+
+
+def _no_weights(model: str) -> InputError:
+    return InputError(
+        f"{model} has no {WEIGHTS}. Pickled weights (.bin, .pt) can run code and are never read: "
+        "if you trust them, load the model in transformers and call save_pretrained."
+    )
+
+
+@contextmanager
+def _from_hub(model: str) -> Iterator[None]:
+    login = "log in with `hf auth login`"
+    try:
+        yield
+    except hub_errors.GatedRepoError as error:
+        raise InputError(f"{model} is gated. Accept its terms on the Hugging Face hub, then {login}.") from error
+    except hub_errors.RevisionNotFoundError as error:
+        raise InputError(f"{model} has no such revision. Give a branch, tag or commit that it has.") from error
+    except hub_errors.RemoteEntryNotFoundError as error:
+        raise _no_weights(model) from error
+    except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError) as error:
+        raise InputError(
+            f"{model} is neither a folder nor on the Hugging Face hub. Check the name; if it is private, {login}."
+        ) from error
+    except Exception as error:  # the hub passes on the errors of its HTTP and storage libraries
+        raise InputError(
+            f"{model} is not a folder, is not cached, and cannot be downloaded ({brief(error)}). "
+            "Check the name, the connection and the free disk space."
+        ) from error
