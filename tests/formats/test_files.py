@@ -62,6 +62,7 @@ def test_any_mix_of_types_has_the_layouts_size_and_reads_back(seed, tmp_path):
     assert (reader.data_offset, path.stat().st_size) == (layout.header_bytes, layout.file_bytes(planned))
 
     expected = {name: source.tensor(name).float().numpy() for name in source.shapes}
+    kinds |= {t.sources[0]: t.fixed for t in layout.tensors if t.fixed}
     expected |= {name: gguf.dequantize(gguf.quantize(expected[name], TYPES[k]), TYPES[k]) for name, k in kinds.items()}
     torch.testing.assert_close({n: w.numpy() for n, w in decoded(path, source).items()}, expected, rtol=0, atol=0)
 

@@ -7,7 +7,7 @@ from support.tiny import TEXT, edit_json, save_model
 from transformers import AutoModelForCausalLM
 
 from lookatmyquant.errors import InputError
-from lookatmyquant.formats import llama
+from lookatmyquant.formats.families import llama
 from lookatmyquant.formats.header import read_header
 from lookatmyquant.formats.write import convert, gguf_layout
 from lookatmyquant.model.source import open_source

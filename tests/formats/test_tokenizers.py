@@ -12,6 +12,7 @@ import pytest
 import sentencepiece
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from support import oracle
+from support.families import TOKENIZERS, save_config, save_gemma_tokenizer
 from support.tiny import CHAT_TEMPLATE, SPECIAL, TEXT, byte_level_tokenizer, edit_json, save_tokenizer, save_weights
 from tokenizers import Regex, Tokenizer, models, normalizers, processors, trainers
 from tokenizers.pre_tokenizers import ByteLevel, Digits, Metaspace, Sequence, Split, Whitespace
@@ -19,10 +20,11 @@ from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX as QW
 from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX as QWEN35
 
 from lookatmyquant.errors import InputError
+from lookatmyquant.formats.contents import gguf_contents
 from lookatmyquant.formats.header import read_header
 from lookatmyquant.formats.pretokenizers import PRETOKENIZERS
 from lookatmyquant.formats.write import convert
-from lookatmyquant.model.source import Source, open_source
+from lookatmyquant.model.source import Source, open_source, without_weights
 
 # As they stand in the models' tokenizer.json files.
 LLAMA3 = (
@@ -131,6 +133,40 @@ def test_the_real_smollm2_tokenizer(llama_cpp, tmp_path):
     source, path = converted(tmp_path, rows=49152)
     assert source.tokenizer.encode(TEXT) == Tokenizer.from_file(str(real / "tokenizer.json")).encode(TEXT).ids
     assert_agree(llama_cpp, source, path, TEXTS)
+
+
+def vocabulary_only(folder: Path, family: str, rows: int) -> tuple[Source, Path]:
+    save_config(folder, family, vocab_size=rows)
+    source = without_weights(folder, family)
+    return source, oracle.write_file(folder / "model.gguf", gguf_contents(source).metadata, {})
+
+
+def test_the_real_gpt2_tokenizer(llama_cpp, tmp_path):
+    real = open_source("openai-community/gpt2").folder
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(real / name, tmp_path / name)
+    assert_agree(llama_cpp, *vocabulary_only(tmp_path, "gpt2", 50257), TEXTS[:3])
+
+
+@pytest.mark.parametrize(("family", "name"), [("qwen3", "qwen2"), ("qwen3_5", "qwen35")])
+def test_qwen(family, name, llama_cpp, tmp_path):
+    TOKENIZERS[name](tmp_path)
+    source, path = vocabulary_only(tmp_path, family, 512)
+    assert read_header(path).metadata["tokenizer.ggml.pre"] == name
+    assert_agree(llama_cpp, source, path, [f"<|vision_start|><|vision_end|><think>\n\n</think>{CHAT}{TEXT}"])
+
+
+@pytest.mark.parametrize("version", [3, 4])
+def test_gemma(version, llama_cpp, tmp_path):
+    save_gemma_tokenizer(tmp_path, version, 1500, TEXT)
+    source, path = vocabulary_only(tmp_path, f"gemma{version}", 1500)
+    chat = source.tokenizer.apply_chat_template([{"role": "user", "content": " Hi <table>"}], tokenize=False)
+    images = "<start_of_image> <end_of_image><image_soft_token><|image><image|><|channel>"
+    assert_agree(llama_cpp, source, path, [*TEXTS, chat + images, "a" + "\n" * 8 + " " * 8 + "ꙮ 🜂\x07"])
+    metadata = read_header(path).metadata
+    types = dict(zip(metadata["tokenizer.ggml.tokens"], metadata["tokenizer.ggml.token_type"], strict=True))
+    assert metadata["tokenizer.ggml.model"] == {3: "llama", 4: "gemma4"}[version]
+    assert (types["<bos>"], types["<table>" if version == 3 else "<|channel>"]) == (3, 4)  # control, user-defined
 
 
 def test_vocab_and_merges_without_tokenizer_json(llama_cpp, tmp_path):

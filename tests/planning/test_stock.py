@@ -1,16 +1,21 @@
 """Stock layouts against llama-quantize itself."""
 
+import math
 import re
 import subprocess
 
 import gguf
 import numpy as np
 import pytest
+from support import oracle
+from support.families import TOKENIZERS, WRITTEN, save_config, save_family
+from support.published import PUBLISHED
 from support.tiny import save_model
 
 from lookatmyquant.errors import InputError
+from lookatmyquant.formats.contents import gguf_contents
 from lookatmyquant.formats.write import convert, gguf_layout
-from lookatmyquant.model.source import open_source
+from lookatmyquant.model.source import open_source, without_weights
 from lookatmyquant.planning import RECIPES, Tensor, stock_bytes, stock_types
 
 HEADS = 12
@@ -24,21 +29,24 @@ def finish(writer):
     writer.close()
 
 
-def write_zeros(layout, path):
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_block_count(layout.layers)
-    writer.add_context_length(64)
-    writer.add_embedding_length(HEADS * 64)
-    writer.add_feed_forward_length(256)
-    writer.add_head_count(HEADS)
-    writer.add_head_count_kv(HEADS // layout.query_groups)
-    writer.add_layer_norm_rms_eps(1e-5)
-    for tensor in layout.tensors:
-        # A type depends on the length of the rows and not on their number, so two keep the file small.
-        shape = (2, tensor.shape[-1])[-len(tensor.shape) :]
-        writer.add_tensor(tensor.name, np.zeros(shape, np.float32 if tensor.fixed else np.float16))
-    finish(writer)
-    return path
+def llama_metadata(layout):
+    settings = {
+        "block_count": layout.layers,
+        "context_length": 64,
+        "embedding_length": HEADS * 64,
+        "feed_forward_length": 256,
+        "attention.head_count": HEADS,
+        "attention.head_count_kv": HEADS // layout.query_groups,
+        "attention.layer_norm_rms_epsilon": 1e-5,
+    }
+    return {"general.architecture": "llama"} | {f"llama.{key}": value for key, value in settings.items()}
+
+
+def write_zeros(layout, metadata, path):
+    # A type depends on the length of the rows and not on their number, so two keep the file small.
+    shapes = {tensor: (2, 2, tensor.shape[-1])[-len(tensor.shape) :] for tensor in layout.tensors}
+    zeros = {t.name: np.zeros(shape, np.float32 if t.fixed else np.float16) for t, shape in shapes.items()}
+    return oracle.write_file(path, metadata, zeros)
 
 
 def write_importance(layout, path):
@@ -47,14 +55,17 @@ def write_importance(layout, path):
     writer.add_uint32("imatrix.chunk_count", 1)
     writer.add_uint32("imatrix.chunk_size", 512)
     for piece in layout.pieces:
-        writer.add_tensor(f"{piece.name}.in_sum2", np.ones((1, piece.shape[-1]), np.float32))
-        writer.add_tensor(f"{piece.name}.counts", np.ones((1, 1), np.float32))
+        experts = math.prod(piece.shape[:-2])
+        writer.add_tensor(f"{piece.name}.in_sum2", np.ones((experts, piece.shape[-1]), np.float32))
+        writer.add_tensor(f"{piece.name}.counts", np.ones((experts, 1), np.float32))
     finish(writer)
     return path
 
 
-def assert_types_match(layout, llama_cpp, folder):
-    model, importance = write_zeros(layout, folder / "model.gguf"), write_importance(layout, folder / "importance.gguf")
+def assert_types_match(layout, llama_cpp, folder, metadata=None):
+    model = write_zeros(layout, metadata or llama_metadata(layout), folder / "model.gguf")
+    # The types depend only on whether there is an importance matrix.
+    importance = write_importance(layout.model_copy(update={"tensors": layout.pieces[:1]}), folder / "importance.gguf")
     for recipe in RECIPES:
         arguments = ("llama-quantize", "--dry-run", "--imatrix", importance, model, recipe)
         try:
@@ -101,6 +112,37 @@ def test_tensors_beyond_the_llama_set(make_layout, llama_cpp, tmp_path):
     ]
     layout = layout.model_copy(update={"tensors": (*kept, *extras)})
     assert_types_match(layout, llama_cpp, tmp_path)
+
+
+def layout_of(source):
+    return gguf_layout(source, [name for name, shape in source.shapes.items() if len(shape) > 1])
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        *PUBLISHED.values(),
+        ("qwen2", {"num_hidden_layers": 80, "num_key_value_heads": 4}),
+        ("qwen3", {"num_hidden_layers": 80}),
+        ("qwen3_moe", {"num_hidden_layers": 17, "num_experts": 8}),
+        ("gpt2", {"n_layer": 12}),
+    ],
+    ids=[*PUBLISHED, "qwen2 of 80 layers", "qwen3 of 80 layers", "eight experts", "gpt2"],
+)
+def test_every_family_has_llama_cpps_types(family, settings, llama_cpp, tmp_path):
+    TOKENIZERS["gpt2"](tmp_path)
+    save_config(tmp_path, family, **settings | {"vocab_size": 512})
+    source = without_weights(tmp_path, family)
+    assert_types_match(layout_of(source), llama_cpp, tmp_path, gguf_contents(source).metadata)
+
+
+@pytest.mark.parametrize("family", WRITTEN[2:])
+def test_every_familys_size(family, llama_cpp, tmp_path):
+    source = open_source(save_family(tmp_path / "model", family))
+    convert(source, tmp_path / "model.gguf")
+    for recipe in ("Q4_K_M", "MXFP4_MOE"):
+        llama_cpp("llama-quantize", tmp_path / "model.gguf", tmp_path / "out.gguf", recipe, 1)
+        assert (tmp_path / "out.gguf").stat().st_size == stock_bytes(layout_of(source), recipe), recipe
 
 
 def test_the_recipes_are_those_that_llama_quantize_lists(llama_cpp):

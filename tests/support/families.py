@@ -128,6 +128,7 @@ FAMILIES = {
         | {"tie_word_embeddings": True},
     ),
 }
+WRITTEN = [name for name in FAMILIES if name not in ("deepseek_v3", "granite")]  # to GGUF, with no base file
 
 
 def save_family(folder: Path, name: str, dtype=torch.bfloat16, seed=0, shard_size="1GB", **settings) -> Path:

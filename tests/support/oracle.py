@@ -5,8 +5,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 import gguf
+import numpy as np
 import torch
 
+from lookatmyquant.formats.header import Entry, aligned, pack_header
 from lookatmyquant.formats.read import read_weights
 
 
@@ -28,6 +30,20 @@ def decoded(path: Path, source) -> dict[str, torch.Tensor]:
     """A file's weights as our reader gives them, for comparing with the above."""
     weights = read_weights(path, source)
     return {name: weights.tensor(name) for name in source.shapes}
+
+
+def tensors(path: Path) -> dict[str, np.ndarray]:
+    """Those of a file in F16 and F32, as the gguf package reads them."""
+    return {tensor.name: np.array(tensor.data) for tensor in gguf.GGUFReader(path).tensors}
+
+
+def write_file(path: Path, metadata: dict, arrays: dict[str, np.ndarray]) -> Path:
+    entries, data = [], bytearray()
+    for name, array in arrays.items():
+        entries.append(Entry(name, gguf.GGMLQuantizationType[f"F{8 * array.itemsize}"], array.shape, len(data)))
+        data += array.tobytes().ljust(aligned(array.nbytes), b"\0")
+    path.write_bytes(pack_header(metadata, entries) + data)
+    return path
 
 
 def _prompt(model: Path, text: str) -> Path:

@@ -1,7 +1,7 @@
 """What a model's GGUF file holds, whatever the types of its tensors."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -11,16 +11,17 @@ import numpy as np
 from gguf import Keys
 
 from ..errors import InputError
+from ..model.checkpoint import mtp_layers
 from ..model.source import HEAD, Source
-from .family import Family
+from .families import FAMILIES
+from .families.family import Family
 from .header import Metadata
-from .llama import llama
-from .slot import Slot
+from .mtp import mtp_names
+from .slot import FUSED, Slot, halves, safe_type
 from .vocabulary import tokenizer_metadata
 
-FAMILIES: dict[str, Callable[[Any], Family]] = {"llama": llama, "mistral": llama}  # by transformers' model_type
-
 EMBEDDING, OUTPUT = "token_embd.weight", "output.weight"
+IN_FLOAT = ("ffn_gate_inp", "ffn_gate_inp_shexp", "ssm_conv1d")  # routers, and the kernels that llama.cpp needs in F32
 CARD_FIELDS = {
     "license": Keys.General.LICENSE,
     "license_name": Keys.General.LICENSE_NAME,
@@ -33,6 +34,10 @@ class Contents:
     metadata: Metadata
     slots: tuple[Slot, ...]
     constants: dict[str, np.ndarray]
+    unread: frozenset[str] = frozenset()  # tensors that others' files may hold and that change nothing
+
+    def setting(self, key: str, default: Any = None) -> Any:
+        return self.metadata.get(key.format(arch=self.metadata[Keys.General.ARCHITECTURE]), default)
 
 
 @lru_cache(maxsize=1)  # planning, writing and reading back all ask, and a large vocabulary takes a second
@@ -48,21 +53,59 @@ def gguf_contents(source: Source) -> Contents:
     for key, value in family.metadata.items():
         if isinstance(value, int | float) and not 0 <= value < 2**32:
             raise InputError(f"The config of {source.name} gives {key.split('.')[-1]} as {value}. Correct config.json.")
+    vocabulary, settings = tokenizer_metadata(source), family.metadata
+    names = _names(source, family)
+    slots = [Slot(name, (), values.shape) for name, values in family.constants.items()]
+    slots += [slot for parameter, name in names.items() for slot in _slots(source, family, parameter, name)]
+    if source.mtp:
+        more = mtp_layers(config)
+        settings = settings | {
+            Keys.LLM.BLOCK_COUNT: config.num_hidden_layers + more,
+            Keys.LLM.NEXTN_PREDICT_LAYERS: more,
+        }
+        for name, parameter in mtp_names(source, names).items():
+            slots += [replace(s, fixed=s.fixed or safe_type(s.shape)) for s in _slots(source, family, parameter, name)]
     architecture = gguf.MODEL_ARCH_NAMES[family.architecture]
     metadata: Metadata = {
         Keys.General.ARCHITECTURE: architecture,
         **_description(source),
-        **{key.format(arch=architecture): value for key, value in family.metadata.items()},
-        **tokenizer_metadata(source),
+        **{key.format(arch=architecture): value for key, value in settings.items()},
+        **vocabulary,
     }
-    slots = [Slot(name, (), values.shape) for name, values in family.constants.items()]
-    names = gguf.get_tensor_name_map(family.architecture, config.num_hidden_layers)
-    for parameter, shape in source.shapes.items():
-        stem, suffix = parameter.rsplit(".", 1)
-        name = f"{names[stem]}.{suffix}"
-        sources = (parameter, HEAD) if name == EMBEDDING and HEAD not in source.shapes else (parameter,)
-        slots.append(Slot(name, sources, shape, rows=family.row_orders.get(name.split(".")[-2])))
-    return Contents(metadata, tuple(slots), family.constants)
+    return Contents(metadata, tuple(slots), family.constants, family.unread)
+
+
+def _names(source: Source, family: Family) -> dict[str, str]:
+    """Each parameter's name in GGUF."""
+    known, names = gguf.get_tensor_name_map(family.architecture, source.config.num_hidden_layers), {}
+    for parameter in source.shapes:
+        inside = re.fullmatch(r"model\.layers\.(\d+)\.(.+)", parameter)
+        if inside and inside[2] in family.names:
+            names[parameter] = f"blk.{inside[1]}.{family.names[inside[2]]}"
+        else:
+            stem = parameter.removesuffix(".weight").removesuffix(".bias")
+            names[parameter] = known[stem] + (parameter.removeprefix(stem) or ".weight")
+    return names
+
+
+def _slots(source: Source, family: Family, parameter: str, name: str) -> list[Slot]:
+    kind = re.sub(r"^blk\.\d+\.|\.(weight|bias)$", "", name)
+    shape, transposed = source.shapes.get(parameter) or source.mtp[parameter], parameter in source.transposed
+    if transposed:
+        shape = (*shape[:-2], shape[-1], shape[-2])
+    if kind in ("ffn_gate_inp_shexp", "ssm_conv1d"):
+        shape = (*shape[:-2], shape[-1])  # without the axis of length 1
+    slot = Slot(
+        name,
+        (parameter, HEAD) if name == EMBEDDING and HEAD not in source.shapes else (parameter,),
+        shape,
+        transposed,
+        family.rows.get(kind),
+        family.columns.get(kind),
+        "F32" if len(shape) == 1 or kind in IN_FLOAT else family.fixed.get(kind),
+        family.changes.get(kind),
+    )
+    return halves(slot) if kind == FUSED and not family.fused_experts else [slot]
 
 
 def _description(source: Source) -> Metadata:

@@ -1,9 +1,32 @@
 """One tensor of a GGUF file, and how it is taken from one of the model's parameters."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from torch import Tensor
+
+LARGE = 2**14  # weights; a smaller matrix that is not a piece stays in F32
+FUSED, HALVES = "ffn_gate_up_exps", ("ffn_gate_exps", "ffn_up_exps")
+
+
+@dataclass(frozen=True)
+class Change:
+    """llama.cpp holds scale·(x + shift), or scale·exp(x + shift), where transformers holds x."""
+
+    shift: float = 0
+    scale: float = 1
+    exponential: bool = False
+
+    def apply(self, values: Tensor) -> Tensor:
+        values = values.float() + self.shift
+        return self.scale * (values.exp() if self.exponential else values)
+
+    def undo(self, values: Tensor) -> Tensor:
+        values = values / self.scale
+        return (values.clamp(min=torch.finfo().tiny).log() if self.exponential else values) - self.shift
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,14 +38,57 @@ class Slot:
     rows: np.ndarray | None = None  # file row i is row rows[i] of the matrix, or of each expert's
     columns: np.ndarray | None = None  # likewise
     fixed: str | None = None  # its ggml type, if no plan may choose one
+    change: Change | None = None  # only of a fixed slot
 
     @property
     def parameter(self) -> str | None:
         return self.sources[0] if self.sources else None
 
+    @property
+    def kept_type(self) -> str:
+        """Its type when it is not a piece. llama.cpp needs norms and biases in F32."""
+        return self.fixed or (
+            safe_type(self.shape) if len(self.shape) > 1 and math.prod(self.shape) >= LARGE else "F32"
+        )
+
+    @property
+    def keeps_first_axis(self) -> bool:
+        """Whether a run of the parameter's first axis gives that run of the file's: tables, heads and experts."""
+        return len(self.shape) == 3 or (len(self.shape) == 2 and not self.transposed and self.rows is None)
+
     def take(self, parameter: Tensor) -> Tensor:
-        """The file's values."""
-        values = parameter.mT if self.transposed else parameter
+        """The file's values. If the slot keeps the first axis, any part of the parameter along it will do."""
+        values = self._matrix(parameter)
         if self.rows is not None:
             values = values[..., self.rows, :] if values.ndim > 1 else values[self.rows]
-        return (values if self.columns is None else values[..., self.columns]).reshape(self.shape)
+        values = (values if self.columns is None else values[..., self.columns]).reshape(-1, *self.shape[1:])
+        return self.change.apply(values) if self.change else values
+
+    def put(self, values: Tensor, parameter: Tensor) -> None:
+        """The reverse of `take`, into `parameter`."""
+        matrix = self._matrix(parameter)
+        values = self.change.undo(values) if self.change else values
+        values = values if self.columns is None else values[..., np.argsort(self.columns)]
+        if self.rows is None:
+            matrix.copy_(values.reshape(matrix.shape))
+        else:
+            matrix.index_copy_(max(matrix.ndim - 2, 0), torch.from_numpy(self.rows), values)
+
+    def _matrix(self, parameter: Tensor) -> Tensor:
+        if parameter.ndim == 3 and len(self.shape) == 2:  # a convolution's kernels, [channels, 1, taps]
+            return parameter.squeeze(1)
+        return parameter.mT if self.transposed else parameter
+
+
+def safe_type(shape: tuple[int, ...]) -> str:
+    """For a matrix whose damage is not measured."""
+    return "BF16" if shape[-1] % GGML_QUANT_SIZES[GGMLQuantizationType.Q8_0][0] else "Q8_0"
+
+
+def halves(fused: Slot) -> list[Slot]:
+    """Experts' gate and up as two tensors."""
+    count, rows, width = fused.shape
+    return [
+        replace(fused, name=fused.name.replace(FUSED, half), shape=(count, rows // 2, width), rows=part)
+        for half, part in zip(HALVES, np.split(np.arange(rows), 2), strict=True)
+    ]

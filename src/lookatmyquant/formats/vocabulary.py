@@ -15,6 +15,9 @@ KEY = Keys.Tokenizer
 SPACE = "▁"  # SentencePiece's
 BYTES = frozenset(f"<0x{byte:02X}>" for byte in range(256))
 LEADING_SPACE = {"type": "Replace", "pattern": {"Regex": rf"\A{SPACE}"}, "content": 2 * SPACE}  # as llama.cpp does
+AFTER_SPACES = {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious", "invert": False}
+# llama.cpp reads Gemma 4's thoughts and tool calls from the printed text, so these must not be hidden.
+PRINTED = ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>')
 NEVER = -1e9  # the score of a token that no merge makes
 
 
@@ -25,13 +28,18 @@ def tokenizer_metadata(source: Source) -> Metadata:
         raise unsupported(f"it is a {model['type']} tokenizer, not plain BPE")
     tokens, types = _tokens(tokenizer, source.config.vocab_size)
     byte_level = splits and splits[-1]["type"] == "ByteLevel"
-    return {
+    metadata: Metadata = {
         **(_byte_level(tokenizer) if byte_level else _sentencepiece(tokenizer, tokens)),
         KEY.LIST: tokens,
         KEY.TOKEN_TYPE: types,
         **_special_tokens(source),
         **_chat_templates(source.tokenizer.chat_template),
     }
+    if source.config.model_type == "gemma4_text" and metadata.get(KEY.ADD_PREFIX) is False:
+        # llama.cpp runs this one by its merges, and always adds a first token.
+        types[[row for row, token in enumerate(tokens) if token in PRINTED]] = TokenType.USER_DEFINED
+        metadata |= {KEY.MODEL: "gemma4", KEY.PRE: "gemma4", KEY.MERGES: _merges(tokenizer), KEY.ADD_BOS: True}
+    return metadata
 
 
 def _tokens(tokenizer: dict[str, Any], rows: int) -> tuple[list[str], np.ndarray]:
@@ -68,8 +76,11 @@ def _kept_whole(step: dict[str, Any], model: dict[str, Any]) -> list[str]:
 
 
 def _byte_level(tokenizer: dict[str, Any]) -> Metadata:
-    merges = [" ".join(pair) for pair in tokenizer["model"]["merges"]]
-    return {KEY.MODEL: "gpt2", KEY.PRE: identify(tokenizer), KEY.MERGES: merges}
+    return {KEY.MODEL: "gpt2", KEY.PRE: identify(tokenizer), KEY.MERGES: _merges(tokenizer)}
+
+
+def _merges(tokenizer: dict[str, Any]) -> list[str]:
+    return [" ".join(pair) for pair in tokenizer["model"]["merges"]]
 
 
 def _sentencepiece(tokenizer: dict[str, Any], tokens: list[str]) -> Metadata:
@@ -94,6 +105,8 @@ def _adds_space(tokenizer: dict[str, Any]) -> bool:
             renames = True
         elif step["type"] == "Metaspace" and step["replacement"] == SPACE and not step["split"]:
             adds, renames = adds or step["prepend_scheme"] != "never", True
+        elif step == AFTER_SPACES and renames:
+            pass  # Gemma's, which finds no spaces left to split at
         elif step != LEADING_SPACE and not _kept_whole(step, tokenizer["model"]):
             raise unsupported(f"it has a {step['type']} step")
     if not renames:

@@ -2,37 +2,43 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import chain
 from pathlib import Path
 
+import gguf
 import numpy as np
 import torch
 from gguf import GGMLQuantizationType, Keys, LlamaFileType
 
 from ..codes.bounds import fits_float16
+from ..errors import InputError
 from ..model.source import Source
+from ..model.stored import FLOATS, row_blocks
 from ..planning import Layout, Tensor
 from ..progress import say, track
 from .contents import Contents, gguf_contents
 from .header import Entry, aligned, pack_header
 from .slot import Slot
 
-FIXED = "F32"  # llama.cpp needs norms and biases in this type
-FLOATS = {torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32"}
+SHOWN = 5  # names in a message
 
 
 def gguf_layout(source: Source, pieces: Collection[str]) -> Layout:
-    """The file's tensors and the size of its header. `pieces` are the parameters that will be quantized."""
-    contents, config = gguf_contents(source), source.config
-    entries = _entries(contents, {})
+    """The file's tensors and the size of its header. `pieces` are the parameters that can be measured."""
+    contents, pieces = gguf_contents(source), set(pieces)
+    heads = contents.setting(Keys.Attention.HEAD_COUNT)
+    groups = np.ravel(heads)[0] // np.ravel(contents.setting(Keys.Attention.HEAD_COUNT_KV, heads))[0]
     return Layout(
-        header_bytes=len(_header(contents, entries, LlamaFileType.ALL_F32)),
+        header_bytes=len(_header(contents, _entries(contents, {}), LlamaFileType.ALL_F32)),
         parameters=source.parameters,
-        layers=config.num_hidden_layers,
-        query_groups=config.num_attention_heads // config.num_key_value_heads,
+        architecture=contents.setting(Keys.General.ARCHITECTURE),
+        layers=contents.setting(Keys.LLM.BLOCK_COUNT),
+        query_groups=int(groups),
         tensors=tuple(
-            Tensor(name=s.name, sources=s.sources, shape=s.shape, fixed=None if s.parameter in pieces else FIXED)
+            Tensor(
+                name=s.name, sources=s.sources, shape=s.shape, fixed=s.fixed if s.parameter in pieces else s.kept_type
+            )
             for s in contents.slots
         ),
     )
@@ -54,7 +60,9 @@ def write_gguf(
     entries = {entry.name: entry for entry in _entries(contents, types)}
     label = _commonest_type(entries.values()) if file_type in (None, "COPY") else file_type  # that recipe has no label
     header = _header(contents, list(entries.values()), _file_type(label))
-    fixed = ((slot.name, _fixed(source, contents, slot)) for slot in contents.slots if slot.name not in types)
+    kept = [slot for slot in contents.slots if slot.name not in types]
+    _say_unmeasured(source, kept)
+    fixed = ((slot.name, rows) for slot in kept for rows in _rounded(source, slot, slot.kept_type))
     done = dict.fromkeys(entries, 0)
     with path.open("wb") as file:
         file.write(header)
@@ -72,31 +80,46 @@ def write_gguf(
 def convert(source: Source, path: Path) -> None:
     """Write the unquantized 16-bit file straight to `path`."""
     matrices = [slot for slot in gguf_contents(source).slots if len(slot.shape) > 1]
-    dtypes = {slot.name: _sixteen_bits(source, slot.sources[0]) for slot in matrices}
-    encoded = (
-        (slot.name, _bytes(slot.take(source.tensor(slot.sources[0])).to(dtypes[slot.name])))
-        for slot in track(matrices, "Writing")
-    )
-    write_gguf(path, source, {name: FLOATS[dtype] for name, dtype in dtypes.items()}, encoded)
+    # What must be a float in a quantized file is F32 here, as llama.cpp's converter leaves it.
+    types = {slot.name: "F32" if slot.fixed in ("F16", "F32") else _sixteen_bits(source, slot) for slot in matrices}
+    encoded = ((s.name, rows) for s in track(matrices, "Writing") for rows in _rounded(source, s, types[s.name]))
+    write_gguf(path, source, types, encoded)
 
 
-def _fixed(source: Source, contents: Contents, slot: Slot) -> np.ndarray:
+def _values(source: Source, slot: Slot) -> Iterator[torch.Tensor]:
+    """The file's values in order, a block at a time if the tensor is a table or a stack of experts."""
     if slot.parameter is None:
-        return contents.constants[slot.name].view(np.uint8)
-    return _bytes(slot.take(source.tensor(slot.parameter)).float())
+        yield torch.from_numpy(gguf_contents(source).constants[slot.name])
+    else:
+        for rows in row_blocks(slot.shape) if slot.keeps_first_axis else [slice(None)]:
+            yield slot.take(source.tensor(slot.parameter, rows))
 
 
-def _bytes(values: torch.Tensor) -> np.ndarray:
-    return values.contiguous().view(torch.uint8).numpy()
+def _rounded(source: Source, slot: Slot, kind: str) -> Iterator[np.ndarray]:
+    for values in _values(source, slot):
+        if kind in FLOATS:
+            if kind == "F16" and not fits_float16(values):
+                raise InputError(f"{slot.parameter} in {source.name} is too large for F16. Use an undamaged model.")
+            yield values.to(FLOATS[kind]).contiguous().view(torch.uint8).numpy()
+        else:
+            yield gguf.quantize(values.float().contiguous().numpy(), GGMLQuantizationType[kind])
 
 
-def _sixteen_bits(source: Source, name: str) -> torch.dtype:
-    if source.dtype(name) != torch.float32:
-        return source.dtype(name)
-    if fits_float16(source.tensor(name)):
-        return torch.float16
-    say(f"{name} has values too large for F16, so it stays in F32.")
-    return torch.float32
+def _sixteen_bits(source: Source, slot: Slot) -> str:
+    if source.dtype(slot.sources[0]) == torch.bfloat16:
+        return "BF16"
+    if source.dtype(slot.sources[0]) == torch.float16 or all(map(fits_float16, _values(source, slot))):
+        return "F16"
+    say(f"{slot.parameter} has values too large for F16, so it stays in F32.")
+    return "F32"
+
+
+def _say_unmeasured(source: Source, kept: list[Slot]) -> None:
+    if drafting := {slot.kept_type for slot in kept if slot.parameter in source.mtp} - {"F32"}:
+        say(f"Calibration never runs the multi-token-prediction matrices, so they are {' or '.join(sorted(drafting))}.")
+    if unused := [f"{s.name} ({s.kept_type})" for s in kept if s.fixed is None and s.kept_type != "F32"]:
+        more = f" and {len(unused) - SHOWN} more" if len(unused) > SHOWN else ""
+        say(f"These were never run as matrices, so they have a safe type: {', '.join(unused[:SHOWN])}{more}.")
 
 
 def _entries(contents: Contents, types: Mapping[str, str]) -> list[Entry]:
@@ -104,7 +127,7 @@ def _entries(contents: Contents, types: Mapping[str, str]) -> list[Entry]:
         raise ValueError(f"{min(unknown)} is not a tensor of the file")
     entries, offset = [], 0
     for slot in contents.slots:
-        entry = Entry(slot.name, GGMLQuantizationType[types.get(slot.name, FIXED)], slot.shape, offset)
+        entry = Entry(slot.name, GGMLQuantizationType[types.get(slot.name, slot.kept_type)], slot.shape, offset)
         entries.append(entry)
         offset += aligned(entry.bytes)
     return entries

@@ -64,8 +64,9 @@ def check_fits(tensor: Tensor, type_name: str) -> None:
 class Layout(Value):
     header_bytes: Count  # everything before the first tensor's data
     parameters: Positive  # of the original model
-    layers: Positive
-    query_groups: Positive  # heads for each key-value head
+    architecture: str = "llama"  # llama.cpp's name for it
+    layers: Positive  # with any for multi-token prediction
+    query_groups: Positive  # heads for each key-value head, in the first layer
     tensors: tuple[Tensor, ...]
 
     @property
