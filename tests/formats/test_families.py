@@ -237,6 +237,7 @@ def test_a_window_that_llama_cpp_ignores_ends_the_context(tmp_path):
         ("qwen3_5", {"layer_types": [FULL, *["linear_attention"] * 3]}, "layer_types"),
         ("qwen3_5", {"rope_parameters": PLAIN | {"mrope_section": [4, 2, 2]}}, "mrope_section"),
         ("gemma3", {"num_hidden_layers": 5}, "layer_types"),
+        ("gemma4_moe", {"top_k_experts": None}, "experts"),
         ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ("gemma3", {"use_bidirectional_attention": True}, "bidirectional"),
         ("gemma3", {"hidden_activation": "gelu"}, "hidden_activation"),

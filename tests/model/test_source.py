@@ -5,6 +5,7 @@ import huggingface_hub
 import pytest
 import torch
 from huggingface_hub._tree_cache import TreeCacheEntry, write_tree_cache
+from huggingface_hub.utils import _http, httpx
 from safetensors.torch import load, save_file
 from support.tiny import TEXT, edit_json, save_model
 from transformers import AutoModelForCausalLM
@@ -239,7 +240,7 @@ def test_offline_the_card_may_be_missing_from_the_cache_but_not_the_chat_templat
         assert open_source("owner/tiny").tokenizer.encode("a")
     assert "licence is left out" in capsys.readouterr().err
     list_on_the_hub("chat_template.jinja")
-    with pytest.raises(InputError, match=r"chat_template\.jinja"):
+    with pytest.raises(InputError, match="not cached in full"):
         open_source("owner/tiny")
 
 
@@ -252,18 +253,29 @@ def test_a_hub_models_weights_are_fetched_only_when_needed(snapshot):
 
 
 @pytest.mark.parametrize(
-    ("error", "cause"),
+    ("status", "code", "cause"),
     [
-        ("GatedRepoError", "is gated"),
-        ("RepositoryNotFoundError", "Check the name"),
-        ("RevisionNotFoundError", "revision"),
+        (401, "GatedRepo", "is gated. Accept its terms"),
+        (403, "GatedRepo", "is gated. Accept its terms"),
+        (403, "", "refuses access"),
+        (401, "RepoNotFound", "Check the name"),
+        (404, "RevisionNotFound", "revision"),
+        (None, "", "Check the name, the connection"),
     ],
 )
-def test_the_hubs_refusals_say_what_to_do(error, cause, monkeypatch):
-    def refuse(*arguments, **options):
-        kind = getattr(huggingface_hub.errors, error)
-        raise kind.__new__(kind)  # its constructor wants a real HTTP response
+def test_the_hubs_refusals_say_what_to_do(status, code, cause, snapshot, monkeypatch):
+    def answer(request):
+        if status is None:
+            raise httpx.ConnectError("no route")
+        return httpx.Response(status, headers={"X-Error-Code": code})
 
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
+    (snapshot / "model.safetensors").unlink()
+    cached = open_source("owner/tiny")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(_http, "_GLOBAL_CLIENT_FACTORY", lambda: httpx.Client(transport=httpx.MockTransport(answer)))
+    monkeypatch.setattr(_http, "_GLOBAL_CLIENT", None)
+    monkeypatch.setattr(_http.time, "sleep", lambda seconds: None)
     with pytest.raises(InputError, match=cause):
-        open_source("owner/model")
+        open_source("owner/absent")
+    with pytest.raises(InputError, match=cause):
+        cached.tensor(QUERY)

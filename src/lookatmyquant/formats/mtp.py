@@ -19,7 +19,8 @@ def mtp_names(source: Source, names: dict[str, str]) -> dict[str, str]:
     """The parameter of each of their tensors, by GGUF name. `names` gives the GGUF names of the model's own."""
     config, width = source.config, source.config.hidden_size
     like = f"blk.{config.layer_types.index(FULL)}."  # each is built as a layer of full attention
-    found, shapes = {}, dict(zip(SHARED, [(width, 2 * width), (width,), (width,), (width,)], strict=True))
+    found: dict[str, str] = {}
+    shapes = dict(zip(SHARED, [(width, 2 * width), (width,), (width,), (width,)], strict=True))
     for layer in range(min(mtp_layers(config), len(source.mtp))):
         block = f"blk.{config.num_hidden_layers + layer}."
         found |= {block + name: parameter for parameter, name in SHARED.items()}

@@ -20,6 +20,7 @@ from .slot import FUSED, HALVES, Slot, halves
 from .vocabulary import SPACE
 
 TABLES = (EMBEDDING, OUTPUT, "per_layer_token_embd.weight")
+RUN = 2**17  # weights decoded by one call: few enough to stay in the cache, whatever the length of a row
 
 
 @dataclass(frozen=True)
@@ -128,5 +129,11 @@ def _other_vocabulary(header: Header, contents: Contents) -> str | None:
 def _dequantize(stored: torch.Tensor, entry: Entry) -> torch.Tensor:
     if entry.type.name in FLOATS:
         return stored.view(FLOATS[entry.type.name]).float()
+    weights, size = GGML_QUANT_SIZES[entry.type]
+    blocks, step = stored.numpy().reshape(-1, size), RUN // weights
+    values = np.empty((len(blocks), weights), np.float32)
     with np.errstate(invalid="ignore", over="ignore"):
-        return torch.from_numpy(gguf.dequantize(stored.numpy(), entry.type))
+        for start in range(0, len(blocks), step):
+            run = gguf.dequantize(blocks[start : start + step].ravel(), entry.type)
+            values[start : start + step] = run.reshape(-1, weights)
+    return torch.from_numpy(values)

@@ -80,7 +80,18 @@ def _from_hub(model: str) -> Iterator[None]:
             f"{model} is neither a folder nor on the Hugging Face hub. Check the name; if it is private, {login}."
         ) from error
     except Exception as error:  # the hub passes on the errors of its HTTP and storage libraries
+        if hub.is_offline_mode():
+            raise InputError(
+                f"{model} is not a folder, is not cached in full, and cannot be downloaded: HF_HUB_OFFLINE is set. "
+                "Unset it, or give the folder of a copy."
+            ) from error
+        answers = [getattr(each, "response", None) for each in (error, error.__cause__)]
+        if any(answer is not None and answer.status_code in (401, 403) for answer in answers):
+            raise InputError(
+                f"The hub refuses access to {model}. If it is gated, accept its terms and {login}, "
+                "with a token that may read gated models."
+            ) from error
         raise InputError(
             f"{model} is not a folder, is not cached, and cannot be downloaded ({brief(error)}). "
-            "Check the name, the connection and the free disk space."
+            "Check the name, the connection and the free disk space, or give the folder of a copy."
         ) from error

@@ -51,8 +51,8 @@ def decoder(config: Any, window: int | None = None) -> Metadata:
     }
 
 
-def experts(config: Any, used: int) -> Metadata:
-    if not 0 < used <= config.num_experts:
+def experts(config: Any, used: int | None) -> Metadata:
+    if used is None or not 0 < used <= config.num_experts:
         raise InputError(f"config.json picks {used} of {config.num_experts} experts for each token. Correct it.")
     return {
         Keys.LLM.EXPERT_COUNT: config.num_experts,

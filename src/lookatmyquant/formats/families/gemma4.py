@@ -23,7 +23,8 @@ def gemma4(config: Any) -> Family:
     widths = {kind: layer.head_dim for kind, layer in zip(kinds, layers, strict=True)}
     if any(layer.head_dim != widths[kind] for kind, layer in zip(kinds, layers, strict=True)):
         raise differs("layers of one type differ in head_dim")
-    narrow = widths.get(SLIDING, widths[FULL])
+    if SLIDING not in widths:
+        raise differs("its layer_types have no sliding layer")
     doubled = [config.use_double_wide_mlp and layer >= own for layer in range(count)]
     proportional = rope[FULL]["rope_type"] == "proportional"
     metadata = decoder(layers[-1]) | rotation(rope[FULL], ("proportional",), partial=proportional)
@@ -35,9 +36,9 @@ def gemma4(config: Any) -> Family:
         Keys.Attention.SHARED_KV_LAYERS: config.num_kv_shared_layers,
         Keys.Attention.SLIDING_WINDOW: config.sliding_window,
         Keys.Attention.SLIDING_WINDOW_PATTERN: np.array([kind == SLIDING for kind in kinds]),
-        Keys.Attention.KEY_LENGTH_SWA: narrow,
-        Keys.Attention.VALUE_LENGTH_SWA: narrow,
-        Keys.Rope.DIMENSION_COUNT_SWA: narrow,
+        Keys.Attention.KEY_LENGTH_SWA: widths[SLIDING],
+        Keys.Attention.VALUE_LENGTH_SWA: widths[SLIDING],
+        Keys.Rope.DIMENSION_COUNT_SWA: widths[SLIDING],
         Keys.Rope.FREQ_BASE_SWA: rotation(rope[SLIDING], ())[Keys.Rope.FREQ_BASE],
         **(experts(config, config.top_k_experts) if config.enable_moe_block else {}),
     }
