@@ -18,7 +18,7 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM
 
-from lookatmyquant.model.stack import fastest_dtype
+from lookatmyquant.machine.resources import fastest_dtype
 
 
 @torch.inference_mode()

@@ -26,11 +26,11 @@ from lookatmyquant.formats.read import read_weights
 from lookatmyquant.formats.write import gguf_layout
 from lookatmyquant.grammar.curvature import Curvature, fitted_curvature
 from lookatmyquant.grammar.encode import encode
-from lookatmyquant.model.products import add_product
+from lookatmyquant.machine.resources import fastest_dtype
+from lookatmyquant.model.products import Moments, strips
 from lookatmyquant.model.source import open_source
-from lookatmyquant.model.stack import Stack, fastest_dtype
-from lookatmyquant.model.stepping import Run
-from lookatmyquant.model.trace import possible_pieces, trace
+from lookatmyquant.model.stack import Stack
+from lookatmyquant.model.trace import trace
 from lookatmyquant.text.scoring import scoring_windows
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
@@ -42,16 +42,18 @@ TYPES |= {"IQ4_NL": "IQ4_NL", "IQ4_XS": "IQ4_XS"}
 
 def stage_statistics(source, layer, windows):
     """For each stage: its weights' names as layer 0's, H, a damping, and inputs that neither was fitted to."""
-    stack = Stack(source.load(fastest_dtype()))
+    stack = Stack(source.load(fastest_dtype()), fastest_dtype())
     stages, batches = trace(stack).stages[layer], stack.enter(windows)
-    for earlier in range(layer):
-        batches = [stack.run(earlier, batch) for batch in batches]
-    run = Run(stack, layer, stages, batches)
+    seen = {stage.name: [] for stage in stages}
     for stage in stages:
-        inputs = [arrival.inputs for arrival in run.advance()]
-        h = torch.zeros(inputs[0].shape[1], inputs[0].shape[1])
+        stack.sites[stage.name].register_forward_pre_hook(lambda _, x, s=stage: seen[s.name].append(x[0].flatten(0, 1)))
+    for step in range(layer + 1):
+        batches = [stack.run(step, batch) for batch in batches]
+    for stage in stages:
+        inputs, moments = seen[stage.name], Moments()
         for x in (x for i, x in enumerate(inputs) if i % 4):
-            add_product(h, x, x)
+            moments.add(strips(x))
+        h = moments.h()
         names = [name.replace(f".{layer}.", ".0.") for name in stage.linears]
         yield names, h, fitted_curvature(h, torch.cat(inputs[::8])).damping, torch.cat(inputs[4::8])
 
@@ -90,7 +92,7 @@ def main():
         folder = Path(scratch)
         source = one_layer(whole, given.layer, folder)
         lookatmyquant.convert(folder, folder / "16.gguf")
-        gguf_names = {piece.sources[0]: piece.name for piece in gguf_layout(source, possible_pieces(source)).pieces}
+        gguf_names = {piece.sources[0]: piece.name for piece in gguf_layout(source, source.shapes).pieces}
         write_imatrix(folder / "imatrix.gguf", {gguf_names[n]: h.diagonal() for names, h, *_ in stages for n in names})
         copying = min(llama_quantize(folder, "COPY") for _ in range(2))
         encode("Q4_K", torch.ones(1, 256), None, tries)  # loads the kernel

@@ -20,6 +20,10 @@ class Settings:
     sample_rows: int  # of each matrix, encoded with every option when measuring
     tries: int  # candidate scales for each group of weights
 
+    @property
+    def tokens(self) -> int:
+        return self.window * (self.fit_windows + self.check_windows)
+
 
 SETTINGS = {
     Effort.fast: Settings(window=128, fit_windows=58, check_windows=12, sample_rows=64, tries=32),

@@ -1,10 +1,15 @@
 """Reading users' text, and writing files so that a failure loses nothing."""
 
+import glob
 import os
+import platform
 import secrets
+import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import psutil
 
 from .errors import InputError
 
@@ -50,7 +55,14 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def _beside(path: Path) -> Path:
-    return path.with_name(f".{path.stem[:32]}.{secrets.token_hex(4)}.partial{path.suffix}")
+    """A new temporary name. Those that killed processes on this machine left for the same output are deleted."""
+    start, end = f".{path.stem[:32]}.{zlib.crc32(os.fsencode(platform.node())):08x}-", f".partial{path.suffix}"
+    for left in path.parent.glob(f"{glob.escape(start)}*-*{glob.escape(end)}"):
+        process = left.name.removeprefix(start).partition("-")[0]
+        if process.isdecimal() and not psutil.pid_exists(int(process)):
+            with suppress(OSError):  # it may be another user's
+                left.unlink()
+    return path.with_name(f"{start}{os.getpid()}-{secrets.token_hex(4)}{end}")
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from support.tiny import TEXT, edit_json, save_model
 
 import lookatmyquant
 from lookatmyquant import InputError
-from lookatmyquant.api import steps
+from lookatmyquant.building import gguf
 from lookatmyquant.building.layers import Builder
 from lookatmyquant.formats.write import write_gguf
 from lookatmyquant.model.source import open_source
@@ -66,7 +66,7 @@ def test_each_tensor_has_the_planned_type_after_an_edit(tiny_profile, tmp_path):
 
 def test_a_missed_max_kl_is_planned_again_keeping_pins(tiny_profile, tmp_path):
     plan = lookatmyquant.plan(tiny_profile, max_kl=0.05, pin="blk.0.attn_q=F16")
-    real, calls = steps.check_gguf, []
+    real, calls = gguf.check_gguf, []
 
     def twice_as_bad(*arguments):
         score = real(*arguments)
@@ -74,7 +74,7 @@ def test_a_missed_max_kl_is_planned_again_keeping_pins(tiny_profile, tmp_path):
         return score.model_copy(update={"kl": 2 * score.kl})
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(steps, "check_gguf", twice_as_bad)
+        patch.setattr(gguf, "check_gguf", twice_as_bad)
         built = lookatmyquant.build(plan, tmp_path / "b.gguf")
     assert 0.035 < built.measured_kl <= 0.05 and built.bytes > plan.bytes and 2 <= len(calls) <= 3
     assert types_in(built.path)["blk.0.attn_q.weight"] == "F16"
@@ -115,7 +115,7 @@ def test_a_few_words_of_calibration_do_no_harm(tiny_model, tmp_path):
 )
 def test_bad_input_is_refused_before_the_model_is_loaded(tiny_model, tmp_path, monkeypatch, arguments, message):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("lookatmyquant.model.source.Source.load", None)
+    monkeypatch.setattr("lookatmyquant.model.source.Source.tensor", None)
     with pytest.raises(InputError, match=message):
         lookatmyquant.compile(**{"model": tiny_model, "output": "a.gguf"} | arguments)
     assert not list(tmp_path.iterdir())
@@ -136,13 +136,13 @@ def test_an_output_never_replaces_an_input(tiny_model, text):
 
 
 def test_an_interrupted_build_leaves_the_old_file(tiny_profile, tmp_path, monkeypatch):
-    real = Builder.pieces
+    real = Builder.encoded
 
     def interrupted(self):
         yield next(real(self))
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(Builder, "pieces", interrupted)
+    monkeypatch.setattr(Builder, "encoded", interrupted)
     (path := tmp_path / "a.gguf").write_bytes(b"old")
     with pytest.raises(KeyboardInterrupt):
         lookatmyquant.build(lookatmyquant.plan(tiny_profile, bpw=5), path)

@@ -21,15 +21,15 @@ def test_extreme_weights_give_a_close_file(tmp_path, text, names, factor):
     assert built.measured_kl < 0.02
 
 
-def test_no_model_waits_for_the_garbage_collector(tiny_model, tmp_path, text, monkeypatch):
-    loaded, real = [], Source.load
+def test_no_weight_waits_for_the_garbage_collector(tiny_model, tmp_path, text, monkeypatch):
+    loaded, real = [], Source.tensor
 
-    def load(*arguments):
-        model = real(*arguments)
-        loaded.append(weakref.ref(model.model.layers[0].mlp.up_proj.weight))
-        return model
+    def tensor(*arguments):
+        weight = real(*arguments)
+        loaded.append(weakref.ref(weight.untyped_storage()))
+        return weight
 
-    monkeypatch.setattr(Source, "load", load)
+    monkeypatch.setattr(Source, "tensor", tensor)
     gc.disable()
     try:
         lookatmyquant.compile(tiny_model, tmp_path / "a.gguf", bpw=5, calibration=text, seed=7)

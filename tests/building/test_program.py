@@ -112,7 +112,7 @@ def test_the_cross_term_brings_the_model_closer(grouped):
 def test_refit_makes_up_for_a_layers_drift_only_once(grouped):
     nouns = Nouns(grouped)
     seen = Passes(nouns, TOKENS).seen(0)
-    crosses = [seen(s)["changed"].cross(s.linears[s.name].weight.T) for s in nouns.trace.stages[0]]
+    crosses = [seen(s)["changed"].cross(nouns.stack.sites[s.name].weight.T) for s in nouns.trace.stages[0]]
     assert [cross is not None for cross in crosses] == [True, False, True, False]
 
 

@@ -35,8 +35,8 @@ def test_damage_predicts_the_kl_of_quantizing_those_pieces_alone(tiny_profile, t
 
 def test_profiles_are_cached_by_content_text_and_settings(tmp_path, monkeypatch):
     calls = []
-    real = profiles.by_curvature
-    monkeypatch.setattr(profiles, "by_curvature", lambda *arguments: calls.append(1) or real(*arguments))
+    real = profiles.Measurer
+    monkeypatch.setattr(profiles, "Measurer", lambda *arguments: calls.append(1) or real(*arguments))
     model, text = save_model(tmp_path / "a", seed=5, num_hidden_layers=1), tmp_path / "text.txt"
     text.write_text(TEXT, encoding="utf-8")
     first = lookatmyquant.measure(model, calibration=text)

@@ -7,8 +7,9 @@ from support.tiny import TEXT
 
 import lookatmyquant
 from lookatmyquant.formats.read import read_weights
+from lookatmyquant.machine.resources import Machine
 from lookatmyquant.model.source import open_source
-from lookatmyquant.score.kl import Scorer, with_weights
+from lookatmyquant.score.kl import scoring
 from lookatmyquant.text.scoring import scoring_windows
 
 
@@ -28,13 +29,14 @@ def test_kl_matches_llama_perplexity_on_the_same_positions(tiny_model, llama_cpp
     logs = (llama_cpp("llama-perplexity", "-m", files / "stock.gguf", "--kl-divergence", *common) for _ in range(20))
     theirs = next(float(found[1]) for log in logs if (found := re.search(r"Mean\s+KLD:\s*([\d.]+)", log)))
     source = open_source(tiny_model)
-    scorer = Scorer(source, {"text": scoring_windows(files / "text.txt", source.tokenizer, 4)})
-    windows = scorer.compare(with_weights(source, read_weights(files / "stock.gguf", source)))["text"]
+    with scoring(source, {"text": scoring_windows(files / "text.txt", source.tokenizer, 4)}, Machine()) as scorer:
+        windows = scorer.compare(read_weights(files / "stock.gguf", source))["text"]
     ours = torch.cat([window.kl[256:511] for window in windows]).mean().item()
     assert ours == pytest.approx(theirs, rel=0.03)
 
 
-def test_scores_equal_a_direct_calculation(tiny_model, files):
+def test_scores_equal_a_direct_calculation(tiny_model, files, monkeypatch):
+    monkeypatch.setattr("lookatmyquant.score.kl.HEAD_ROWS", 200)
     source = open_source(tiny_model)
     result = lookatmyquant.eval(
         tiny_model, [files / "stock.gguf", files / "16.gguf"], text=files / "text.txt", windows=5

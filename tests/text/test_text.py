@@ -2,10 +2,12 @@ import json
 
 import pytest
 import torch
+from support.families import save_family
 from support.tiny import TEXT
 
 from lookatmyquant import InputError
 from lookatmyquant.effort import SETTINGS, Effort
+from lookatmyquant.machine.resources import Machine
 from lookatmyquant.model.source import open_source
 from lookatmyquant.text import writing
 from lookatmyquant.text.calibration import read_windows
@@ -30,20 +32,23 @@ def windows_of(source, tmp_path, **files):
     return torch.cat([found.fit, found.check])
 
 
-def test_written_text_follows_the_models_own_distribution(source):
+@pytest.mark.parametrize("family", ["llama", "gemma4", "qwen3_5_moe", "gpt2", "deepseek_v3"])
+def test_written_text_follows_the_models_own_distribution(family, tmp_path):
     """Sampled tokens are as surprising as the model's entropy says, which a wrong cache or position would break."""
-    windows = writing.write_windows(source, 12, 150, seed=0)
+    source = open_source(save_family(tmp_path, family))
+    windows = writing.write_windows(source, 12, 150, 0, Machine(), 12)
     skip = max(map(len, writing.openings(source.tokenizer)[:12]))
-    p = source.load(torch.float32)(windows).logits[:, skip:-1].log_softmax(-1)
+    p = source.load(torch.float32)(windows).logits[:, skip:-1, : len(source.tokenizer)].log_softmax(-1)
     surprise = -p.take_along_dim(windows[:, skip + 1 :, None], -1)
-    sampled = (windows[:, skip:-1] == source.tokenizer.eos_token_id).cumsum(1) == 0  # the prompt follows a stop
+    sampled = (
+        torch.isin(windows, torch.tensor(source.stop_tokens)).cumsum(1)[:, skip:-1] == 0
+    )  # the prompt follows a stop
     assert sampled.sum() > 300
     assert (surprise[..., 0] + (p.exp() * p).sum(-1))[sampled].mean().abs() < 0.2
 
 
-def test_written_text_depends_on_the_seed_alone(source, monkeypatch):
-    monkeypatch.setattr(writing, "CACHE_BYTES", 400_000)  # several groups
-    first, again, other = (writing.write_windows(source, 7, 120, seed) for seed in (1, 1, 2))
+def test_written_text_depends_on_the_seed_alone(source):
+    first, again, other = (writing.write_windows(source, 7, 120, seed, Machine(), 3) for seed in (1, 1, 2))
     assert torch.equal(first, again) and not torch.equal(first, other)
     for window, opening in zip(first.tolist(), writing.openings(source.tokenizer), strict=False):
         assert window[: len(opening)] == opening[:120]
@@ -109,7 +114,7 @@ def test_long_records_share_the_windows(source, tmp_path):
 def test_a_chat_template_that_fails_is_refused(source, tmp_path, monkeypatch, template):
     monkeypatch.setattr(source.tokenizer, "chat_template", template)
     with pytest.raises(InputError, match="chat template"):
-        writing.write_windows(source, 1, 8, seed=0)
+        writing.write_windows(source, 1, 8, 0, Machine(), 1)
     with pytest.raises(InputError, match="chat template"):
         windows_of(source, tmp_path, a_jsonl=json.dumps(CHAT))
 

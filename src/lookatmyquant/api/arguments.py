@@ -3,14 +3,18 @@
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from ..effort import Effort
 from ..errors import InputError
 from ..files import check_writable
+from ..planning.budget import parse_size
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Iterable[PathLike]
 Pins = str | Iterable[str] | Mapping[str, str]
+
+DEVICES = ("auto", "cpu", "cuda", "mps")
 
 
 def as_path(value: PathLike) -> Path:
@@ -58,6 +62,21 @@ def as_count(value: int, flag: str, least: int, most: int) -> int:
 
 def as_seed(value: int) -> int:
     return as_count(value, "--seed", 0, 2**31 - 1)
+
+
+class Resources(NamedTuple):
+    device: str
+    max_memory: int | None
+    ray: str | None
+
+
+def as_resources(device: str, max_memory: str | int | None, ray: str | None = None) -> Resources:
+    if (name := str(device).strip().lower()) not in DEVICES:
+        raise InputError(f"{device!r} is not a device. Choose from {', '.join(DEVICES)}.")
+    if ray is not None and not str(ray).strip():
+        raise InputError("--ray needs an address. Give HOST:PORT, or `local`.")
+    address = ray and ("local" if str(ray).strip().lower() == "local" else str(ray).strip())
+    return Resources(name, None if max_memory is None else parse_size(str(max_memory)), address)
 
 
 def calibration_files(value: Paths | None) -> list[Path] | None:

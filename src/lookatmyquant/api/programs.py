@@ -11,8 +11,9 @@ from ..formats.native_header import inspect_native
 from ..grammar.encode import needs_data
 from ..grammar.text import parse
 from ..grammar.word import Word
-from ..measuring.profile import calibration_text
+from ..machine.resources import Machine
 from ..model.source import open_source
+from ..text.choice import calibration_text
 from .arguments import PathLike, Paths, as_effort, as_output, as_path, as_seed, calibration_files, is_native
 from .results import Ran
 
@@ -33,7 +34,7 @@ def run(
     word, level, seed = parse(program), as_effort(effort), as_seed(seed)
     path, source = as_output(output, ".lamq", files or []), open_source(model)
     check_program(source, word)
-    if (files or needs_data(word)) and (text := calibration_text(source, files, level, seed)):
+    if (files or needs_data(word)) and (text := calibration_text(source, files, level, seed, Machine())):
         tokens = text.fit
     steps: list[str] = []
     result = run_program(source, word, tokens, steps.append if show else None)

@@ -1,27 +1,31 @@
 """The work of the verbs in `compiling`, once their arguments are checked. Importing this takes seconds."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 
-from ..building.gguf import build_gguf, check_gguf
-from ..effort import Effort
+from ..building.gguf import build_gguf
+from ..effort import SETTINGS, Effort
 from ..errors import InputError
 from ..files import replacing
 from ..formats import write
 from ..formats.inspection import inspect_gguf
-from ..measuring.profile import calibration_text, measure_profile
+from ..machine.resources import check_disk, open_machine
+from ..measuring.profile import measure_profile
+from ..measuring.subject import Subject
 from ..model.source import Source, open_source
-from ..model.trace import possible_pieces
 from ..planning import Budget, Pin, Plan, Profile, check_feasible, kept_choices, make_plan, replan
 from ..progress import say
 from ..text.calibration import Windows
-from .arguments import PathLike
+from ..text.choice import calibration_text
+from ..text.writing import windows_at_once
+from .arguments import PathLike, Resources
+from .needs import compiling_needs
 from .results import Built, Written
 
 
-@torch.no_grad()
 def compile(
     model: PathLike,
     path: Path,
@@ -30,55 +34,81 @@ def compile(
     files: list[Path] | None,
     effort: Effort,
     seed: int,
+    resources: Resources,
 ) -> Built:
-    source = open_source(model)
-    check_feasible(write.gguf_layout(source, possible_pieces(source)), budget, pins)
-    return _build(source, make_plan(_measure(source, files, effort, seed), budget, pins), path)
+    with _opened(open_source(model), resources) as subject:
+        layout = subject.pieces.layout
+        check_feasible(layout, budget, pins)
+        size = min(budget.max_bytes(layout) or layout.parameters, 4 * layout.parameters + layout.header_bytes)
+        return _build(subject, make_plan(_measure(subject, files, effort, seed, path, size), budget, pins), path)
 
 
-@torch.no_grad()
-def measure(model: PathLike, files: list[Path] | None, effort: Effort, seed: int) -> Profile:
-    source = open_source(model)
-    write.gguf_layout(source, possible_pieces(source))  # refuses an unsupported model before its weights are fetched
-    return _measure(source, files, effort, seed)
+def measure(model: PathLike, files: list[Path] | None, effort: Effort, seed: int, resources: Resources) -> Profile:
+    with _opened(open_source(model), resources) as subject:
+        return _measure(subject, files, effort, seed)
 
 
-@torch.no_grad()
-def build(plan: Plan, path: Path, model: PathLike | None) -> Built:
+def build(plan: Plan, path: Path, model: PathLike | None, resources: Resources) -> Built:
     source = open_source(plan.model.name, plan.model.revision) if model is None else open_source(model)
-    if source.fingerprint != plan.model.fingerprint:
-        raise InputError(
-            f"{source.name} is not the model that this plan was measured on: its weights, config or tokenizer differ. "
-            "Name the right one with --model, or measure and plan again."
-        )
-    return _build(source, plan, path)
+    with _opened(source, resources) as subject:
+        tokens = plan.calibration.fit.size + plan.calibration.check.size if plan.calibration else 0
+        needs = compiling_needs(subject, SETTINGS[plan.effort], tokens, plan.bytes, measuring=False)
+        needs.check(subject.machine, path)
+        if source.fingerprint != plan.model.fingerprint:
+            raise InputError(
+                f"{source.name} is not the model that this plan was measured on: its weights, config or tokenizer "
+                "differ. Name the right one with --model, or measure and plan again."
+            )
+        needs.announce()
+        return _build(subject, plan, path)
 
 
 def convert(model: PathLike, path: Path) -> Written:
     source = open_source(model)
+    check_disk([(path.parent, 2 * source.parameters)])
     with replacing(path) as partial:
         write.convert(source, partial)
         return _written(source, partial, path)
 
 
-def _measure(source: Source, files: Sequence[Path] | None, effort: Effort, seed: int) -> Profile:
-    return measure_profile(source, calibration_text(source, files, effort, seed), effort, seed)
+@contextmanager
+def _opened(source: Source, resources: Resources) -> Iterator[Subject]:
+    with torch.no_grad(), open_machine(*resources) as machine:
+        yield Subject.of(source, machine)
 
 
-def _build(source: Source, plan: Plan, path: Path) -> Built:
+def _measure(
+    subject: Subject,
+    files: Sequence[Path] | None,
+    effort: Effort,
+    seed: int,
+    output: Path | None = None,
+    size: int | None = None,
+) -> Profile:
+    """Checks first that there is room to measure, and to build an `output` of that `size` afterwards."""
+    source, machine, settings = subject.source, subject.machine, SETTINGS[effort]
+    text = calibration_text(source, files, effort, seed, machine) if files else None
+    tokens = text.fit.numel() + text.check.numel() if text else 0 if files is None else settings.tokens
+    writing = files == [] and windows_at_once(source, settings.window, machine) > 0
+    needs = compiling_needs(subject, settings, tokens, size, measuring=True, writing=writing)
+    needs.check(machine, output)
+    needs.announce()
+    return measure_profile(subject, text or calibration_text(source, files, effort, seed, machine), effort, seed)
+
+
+def _build(subject: Subject, plan: Plan, path: Path) -> Built:
     pins: Sequence[Pin] | None = None
     with replacing(path) as partial:
         while True:
-            build_gguf(source, plan, partial)
-            score = check_gguf(source, plan, partial)
+            score = build_gguf(subject, plan, partial)
             if plan.max_kl is None or plan.calibration is None or score.kl <= plan.max_kl:
                 break
             say(f"The file measures KL {score.kl:.4g}, which is over {plan.max_kl}. Planning again.")
-            profile = measure_profile(source, Windows.of(plan.calibration), plan.effort, plan.seed)
+            profile = measure_profile(subject, Windows.of(plan.calibration), plan.effort, plan.seed)
             pins = kept_choices(profile, plan) if pins is None else pins
             plan = replan(profile, plan, score.kl, pins)
-        written = _written(source, partial, path)
-    chats = bool(source.tokenizer.chat_template)
+        written = _written(subject.source, partial, path)
+    chats = bool(subject.source.tokenizer.chat_template)
     return Built(
         **dict(written),
         predicted_kl=plan.predicted_kl,

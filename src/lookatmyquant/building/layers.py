@@ -4,84 +4,183 @@ The calibration tokens run through the original and the quantized model side by 
 the original's output from the quantized model's input: the cross term.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import cycle
+from functools import partial
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ..codes.matmul import linear
-from ..grammar.curvature import Curvature, with_lookup
-from ..grammar.encode import encode
-from ..grammar.nodes import Product
-from ..model.products import add_product, weighted
-from ..model.source import Source
-from ..model.stack import Batch, Stack
-from ..model.stepping import Arrival, Run
-from ..model.trace import Stage, Trace
+from ..codes.matmul import product
+from ..formats.pieces import Group, Piece
+from ..grammar.curvature import SAMPLE, Curvature, with_lookup
+from ..machine.journal import Journal
+from ..measuring.subject import Subject
+from ..model.flow import Flow, distinct
+from ..model.products import ExpertMoments, Moments
+from ..model.source import HEAD
+from ..model.stack import ENTRY, Held, batched
 from ..planning import Calibration
 from ..progress import track
+from .blocks import Block, Encoded, Encoder
+from .replay import Arrival, Memo, Replay, summed
+
+Placed = tuple[Piece, Any, Encoded]  # with the index of its rows in the piece's matrix
 
 
-@dataclass(frozen=True)
+@dataclass
 class Builder:
-    source: Source
-    stack: Stack
-    trace: Trace
-    programs: Mapping[str, str]  # by weight
-    calibration: Calibration
+    subject: Subject
+    programs: Mapping[str, str]  # by piece
+    calibration: Calibration | None
     tries: int
+    journal: Journal
 
-    def pieces(self) -> Iterator[tuple[str, Product]]:
-        """Each piece as it is finished. The stack is left as it was."""
-        stack, trace, tokens = self.stack, self.trace, torch.from_numpy(self.calibration.fit)
-        original = quantized = stack.enter(tokens)
-        if not trace.tied:  # a tied table waits until the end, where it is fitted as the head
-            table = encode(self.programs[trace.table], self.source.tensor(trace.table), None, self.tries)
-            yield trace.table, table
-            with stack.substituted({trace.table: table.dense()}):
-                quantized = stack.enter(tokens)
+    def __post_init__(self) -> None:
+        self.source, self.stack, self.pieces = self.subject.source, self.subject.stack, self.subject.pieces
+        self.machine = self.subject.machine
+        tokens = batched(torch.from_numpy(self.calibration.fit)) if self.calibration else []
+        self._flows = [Flow(name, self.stack, self.journal, tokens) for name in ("original", "quantized")]
+        self._encoder = Encoder(self.tries, self.stack.dtype, self.stack.device)
+        self._memos: set[str] = set()  # the series that the step in hand has written
 
-        for layer, stages in enumerate(track(trace.stages, "Encoding the layers")):
-            before, after = Run(stack, layer, stages, original), Run(stack, layer, stages, quantized)
-            dense: dict[str, Tensor] = {}  # the stage just finished, which the next step of `after` runs
-            for stage in stages:
-                with stack.substituted(dense):
-                    arrivals = after.advance()
-                encoded = self._fit(stage, before.advance(), arrivals)
-                yield from encoded.items()
-                dense = {name: piece.dense() for name, piece in encoded.items()}
-            with stack.substituted(dense):
-                quantized = after.finish()
-            original = before.finish()
+    def encoded(self) -> Iterator[tuple[str, np.ndarray]]:
+        """The next rows of some piece, until all are done. Those of steps that an earlier run finished come first."""
+        journal, steps = self.journal, range(ENTRY, self.stack.head + 1)
+        left = [step for step in steps if not journal.finished(f"step{step}")]
+        for step in steps[: len(steps) - len(left)]:
+            yield from ((name, packed.numpy()) for name, packed in journal.series(f"pieces{step}"))
+        for step in track(left, "Encoding the layers"):
+            self._memos.clear()
+            for i, (piece, _, block) in enumerate(self._fitted(step) if self.calibration else self._plain(step)):
+                journal.put(f"pieces{step}", i, (piece.name, block.packed))
+                yield piece.name, block.packed.numpy()
+            journal.finish(f"step{step}", drop=[*(flow.series(step) for flow in self._flows), *self._memos])
 
-        yield from self._fit(trace.head, self._at_head(original), self._at_head(quantized)).items()
+    def _plain(self, step: int) -> Iterator[Placed]:
+        yield from self._tables() if step == ENTRY else ()
+        exact = self.stack.read(self.source, step, slice(0, 1))
+        for group in self.pieces.groups[step]:
+            for piece in group.pieces:
+                for expert in range(len(exact[piece.weight])) if group.stage.routed else [None]:
+                    yield from self._blocks(piece, self._reader(piece, exact, expert), None, expert)
 
-    def _at_head(self, batches: Sequence[Batch]) -> list[Arrival]:
-        return [Arrival(self.stack.head_inputs(batch.hidden), None) for batch in batches]
+    def _tables(self) -> Iterator[Placed]:
+        """A tied table waits until the end, where it is fitted as the head."""
+        for table in self.pieces.tables:
+            if table.name != self.pieces.tied:
+                yield from self._blocks(table, partial(self.source.tensor, table.weight), None)
 
-    def _fit(self, stage: Stage, original: Sequence[Arrival], quantized: Sequence[Arrival]) -> dict[str, Product]:
-        emphasis = torch.from_numpy(self.calibration.emphasis[stage.kind]).float().exp().flatten()
-        first = next(iter(stage.linears.values())).weight
-        h = torch.zeros(first.shape[1], first.shape[1])
-        # Σ drift·xᵀ. The drift is in the residual stream if the stage writes to it, and otherwise in its inputs.
-        # Odd and even batches are summed apart, to see how far they agree.
-        drifts = torch.zeros(2, *(first.shape if stage.stream else h.shape))
-        by_batch = emphasis.split(len(original[0].inputs))
-        for want, got, shares, drift in zip(original, quantized, by_batch, cycle(drifts), strict=False):
-            x, lost = weighted(got.inputs, shares), want.inputs - got.inputs
-            if want.stream is not None and got.stream is not None:
-                lost = linear(lost, first) + (want.stream - got.stream)
-            add_product(h, x, x)
-            add_product(drift, weighted(lost, shares), x)
-        if stage is self.trace.head:
-            h = with_lookup(h, self.calibration.lookup)
-        curvature = Curvature(h, self.calibration.damping[stage.name])
-        encoded = {}
-        for name in stage.linears:
-            weight = self.source.tensor(name).float()
-            one, other = (drift if stage.stream else linear(weight, drift.T) for drift in drifts)
-            cross = (one + other) * curvature.agreement(one, other)
-            encoded[name] = encode(self.programs[name], weight, curvature, self.tries, cross)
-        return encoded
+    def _fitted(self, step: int) -> Iterator[Placed]:
+        stack, groups, tokens = self.stack, self.pieces.groups[step], distinct(self._flows[0].tokens)
+        exact = stack.read(self.source, step, tokens if step == ENTRY else slice(0, 1))
+        original = stack.placed(exact)
+        quantized = dict(original)
+
+        def install(piece: Piece, index: Any, dense: Tensor) -> None:
+            if quantized[piece.weight] is original[piece.weight]:
+                quantized[piece.weight] = original[piece.weight].clone()
+            piece.matrix(quantized[piece.weight])[index] = piece.unordered(dense).to(quantized[piece.weight])
+
+        for table, rows, block in self._tables() if step == ENTRY else ():
+            used = (tokens >= rows[0]) & (tokens <= rows[-1])
+            install(table, used, block.dense[tokens[used] - rows[0]])
+            yield table, rows, block
+        for position, group in enumerate(groups):
+            last = position == len(groups) - 1 and step != stack.head
+            sides = (Replay(stack, step, groups, position, *side) for side in ((original, last), (quantized, False)))
+            for piece, index, block in self._group(group, exact, *sides):
+                if step != stack.head:
+                    install(piece, index, block.dense)
+                yield piece, index, block
+        unfinished = list(zip(self._flows, (original, quantized), strict=True))[1 if groups else 0 :]
+        for flow, held in unfinished if step != stack.head else ():
+            replay = Replay(stack, step, groups, len(groups), held, True)
+            for i, arrival in enumerate(self.machine.map(replay, self._waiting(flow, step))):
+                self._keep(flow, step, i, arrival)
+
+    def _group(self, group: Group, exact: Held, original: Replay, quantized: Replay) -> Iterator[Placed]:
+        assert self.calibration
+        stage, step, damping = group.stage, original.step, self.calibration.damping[group.stage.name]
+        shape = group.pieces[0].matrix(exact[stage.linears[0]]).shape
+        # Summing the loss at the outputs is cheaper if they are few, and can take in the residual stream's own.
+        by_outputs = bool(stage.stream) or (step != self.stack.head and not stage.linears[1:] and shape[-2] < shape[-1])
+        emphasis = torch.from_numpy(self.calibration.emphasis[stage.kind]).float().exp().to(self.stack.device)
+        shares = emphasis.flatten().split(self._flows[0].tokens[0].numel())
+        items = zip(*(self._waiting(flow, step) for flow in self._flows), shares, strict=True)
+
+        moments: Any = ExpertMoments() if stage.routed else Moments()
+        drifts = None  # odd and even batches are summed apart, to see how far they agree
+        for i, sums in enumerate(self.machine.map(partial(summed, original, quantized, by_outputs), items)):
+            moments.add(sums.moments)
+            if sums.drift is not None:
+                drifts = sums.drift.new_zeros(2, *sums.drift.shape, dtype=torch.float32) if drifts is None else drifts
+                drifts[i % 2] += sums.drift
+            for flow, arrival in zip(self._flows, (sums.original, sums.quantized), strict=True):
+                self._keep(flow, step, i, arrival)
+        if drifts is None:
+            yield from self._experts(group, exact, moments, damping)
+            return
+
+        h = with_lookup(moments.h(), self.calibration.lookup) if step == self.stack.head else moments.h()
+        curvature = Curvature(h, damping)
+        for piece in group.pieces:
+            read = self._reader(piece, exact, None)
+
+            def lost(drift: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
+                return drift[rows] if by_outputs else product(weights.to(drift), drift)
+
+            sample = piece.rows[:: -(-len(piece.rows) // SAMPLE)]
+            weights = piece.ordered(read(sample))
+            trusted = drifts.sum(0) * curvature.agreement(*(lost(drift, sample, weights) for drift in drifts))
+            yield from self._blocks(piece, read, curvature, cross=partial(lost, trusted))
+
+    def _experts(self, group: Group, exact: Held, moments: ExpertMoments, damping: float) -> Iterator[Placed]:
+        def blocks(expert: int) -> list[Block]:
+            rows = {piece: self._reader(piece, exact, expert)(piece.rows) for piece in group.pieces}
+            return [Block(self.programs[piece.name], piece.ordered(weights)) for piece, weights in rows.items()]
+
+        items = ((moments.inputs(expert), blocks(expert)) for expert in range(len(exact[group.stage.linears[0]])))
+        task = partial(self._encoder.expert, moments.prior(group.private), damping)
+        for expert, encoded in enumerate(self.machine.map_encoders(task, items)):
+            yield from ((piece, (expert, piece.rows), part) for piece, part in zip(group.pieces, encoded, strict=True))
+
+    def _blocks(
+        self,
+        piece: Piece,
+        read: Callable[[Tensor], Tensor],
+        curvature: Curvature | None,
+        expert: int | None = None,
+        cross: Callable[[Tensor, Tensor], Tensor] | None = None,
+    ) -> Iterator[Placed]:
+        def block(rows: Tensor) -> Block:
+            weights = piece.ordered(read(rows))
+            return Block(self.programs[piece.name], weights, cross(rows, weights) if cross else None)
+
+        parts = piece.blocks()
+        encoded = self.machine.map_encoders(partial(self._encoder.block, curvature), map(block, parts))
+        for rows, part in zip(parts, encoded, strict=True):
+            yield piece, rows if expert is None else (expert, rows), part
+
+    def _reader(self, piece: Piece, exact: Held, expert: int | None) -> Callable[[Tensor], Tensor]:
+        """A function from row numbers to those rows. The head is never held whole."""
+        if piece.weight == self.stack.head_weight:
+            return partial(self.source.tensor, HEAD)
+        matrix = piece.matrix(exact[piece.weight])
+        return (matrix if expert is None else matrix[expert]).__getitem__
+
+    def _waiting(self, flow: Flow, step: int) -> Iterator[tuple[Any, Memo]]:
+        known = (series := f"{flow.name}-memo") in self._memos
+        memos: Iterator[Memo] = (
+            self.journal.get(series, i, self.stack.device) if known else {} for i in range(len(flow.tokens))
+        )
+        return zip(flow.entering(step), memos, strict=True)
+
+    def _keep(self, flow: Flow, step: int, i: int, arrival: Arrival) -> None:
+        if arrival.output:
+            flow.put(step, i, arrival.output)
+        elif arrival.memo:
+            self._memos.add(series := f"{flow.name}-memo")
+            self.journal.put(series, i, arrival.memo)

@@ -82,12 +82,12 @@ class Passes:
             inputs[name] = x.flatten(0, -2)
             return forward(x)
 
-        with intercepted({s.linears[s.name]: partial(record, s.name) for s in self._nouns.trace.stages[layer]}):
+        with intercepted({self._stack.sites[s.name]: partial(record, s.name) for s in self._nouns.trace.stages[layer]}):
             return inputs, self._stack.run(layer, batch)
 
     def _sums(self, layer: int, data: str) -> dict[str, Sums]:
         stages, outputs = self._nouns.trace.stages[layer], []
-        summing = {s.name: Summing(s.linears[s.name].in_features, self._tokens.numel()) for s in stages}
+        summing = {s.name: Summing(self._stack.sites[s.name].weight.shape[1], self._tokens.numel()) for s in stages}
         for batch in self._entering(data, layer):
             inputs, output = self._run(layer, batch)
             outputs += [output] * (data == "original")

@@ -109,7 +109,7 @@ def _points(nouns: Nouns) -> Iterator[Point]:
     names = {module: name for name, module in nouns.model.named_modules()}
 
     def modules(stage: Stage) -> list[str]:
-        return [names[linear] for linear in stage.linears.values()]
+        return [module_of(name) for name in stage.linears]
 
     writers, arriving = [module_of(nouns.trace.table)], None
     advance: Callable[[Batch], Batch] = replace

@@ -22,7 +22,8 @@ from ..grammar.word import Word
 from ..model.network import Nouns
 from ..model.shortcuts import install
 from ..model.source import Source
-from ..model.trace import possible_pieces
+from ..model.stack import empty_stack
+from ..model.trace import trace
 from ..progress import track
 from .passes import Passes
 from .points import Walk
@@ -73,8 +74,9 @@ def run_program(source: Source, program: str | Word, tokens: Tensor | None, show
 
 def check_program(source: Source, program: Word) -> None:
     """Refuse a misspelled matrix name from the model's shapes alone, before any calibration text is written."""
+    pieces = trace(empty_stack(source.config, torch.float32)).pieces
     for step in _two_passes(program)[1]:
-        check_names(step, possible_pieces(source))
+        check_names(step, pieces)
 
 
 def _two_passes(program: Word) -> tuple[list[list[Word]], list[Word]]:

@@ -1,6 +1,7 @@
 """The command's arguments, named as the API's parameters are. An option that is not given takes the API's default."""
 
 from argparse import SUPPRESS, ArgumentParser
+from typing import Any
 
 from ..effort import Effort
 
@@ -24,10 +25,12 @@ def make_parser() -> ArgumentParser:
     _model(command)
     _budget(command)
     _calibration(command)
+    _resources(command)
 
     command = verb("measure", "find what each type costs each piece: the slow part, once per model", "PROFILE")
     _model(command)
     _calibration(command)
+    _resources(command)
 
     command = verb("plan", "choose each piece's type for a budget, as editable JSON", "PLAN")
     command.add_argument("profile", metavar="PROFILE", help="a file from `lamq measure`")
@@ -36,6 +39,7 @@ def make_parser() -> ArgumentParser:
     command = verb("build", "write and check the file that a plan describes", "FILE.gguf")
     command.add_argument("plan", metavar="PLAN", help="a file from `lamq plan`")
     command.add_argument("--model", help="where the model is now, if it has moved since it was measured")
+    _resources(command)
 
     _model(verb("convert", "write the unquantized 16-bit file", "FILE.gguf"))
 
@@ -44,6 +48,7 @@ def make_parser() -> ArgumentParser:
     command.add_argument("--program", required=True, help='such as "gptq(bits=4, group=64)"')
     command.add_argument("--show", action="store_true", help="print the network after each step, with its bits")
     _calibration(command)
+    _memory(command)
 
     command = verb("eval", "score files against the original: KL, perplexity and top-1 agreement")
     _model(command)
@@ -51,6 +56,7 @@ def make_parser() -> ArgumentParser:
     _files(command, "--text", "UTF-8 text to score on (default: text that the model writes)")
     command.add_argument("--windows", type=int, metavar="N", help="512-token windows of each text (default: 16)")
     _seed(command)
+    _resources(command)
 
     verb("inspect", "show what is stored where in a file").add_argument("file", metavar="FILE")
     return parser
@@ -73,6 +79,17 @@ def _calibration(command: ArgumentParser) -> None:
     _files(command, "--calibration", "text or JSON Lines files, or `none` (default: text that the model writes)")
     command.add_argument("--effort", metavar="|".join(Effort), help="how much time to spend on quality")
     _seed(command)
+
+
+def _resources(command: ArgumentParser) -> None:
+    group = command.add_argument_group("resources")
+    group.add_argument("--device", metavar="auto|cpu|cuda|mps", help="where the model runs (default: a GPU if any)")
+    _memory(group)
+    group.add_argument("--ray", metavar="ADDRESS", help="spread the work over a Ray cluster; `local` starts one")
+
+
+def _memory(command: Any) -> None:
+    command.add_argument("--max-memory", metavar="SIZE", help="the most memory to use, such as 8GB (default: all free)")
 
 
 def _files(command: ArgumentParser, flag: str, summary: str) -> None:

@@ -6,7 +6,7 @@ import tempfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from functools import lru_cache
 from itertools import accumulate, chain
 from pathlib import Path
@@ -25,6 +25,7 @@ from ..grammar.text import read
 from ..grammar.word import Word
 from ..model.shortcuts import SHORTCUTS, add_shortcuts, install
 from ..model.source import Source, without_weights
+from ..model.stack import Stack, empty_stack
 from .native_header import FORMAT, KEY, Manifest, StoredNode, StoredParameter, damaged, entry, opened
 
 BLANK = "0" * 8  # the checksum, while it is being worked out
@@ -85,6 +86,21 @@ def load_native(path: str | os.PathLike[str]) -> PreTrainedModel:
             raise damaged(path, "its parameters are not those that its config describes")
         model.generation_config = source.generation_config() or model.generation_config
     return model
+
+
+@dataclass(frozen=True)
+class NativeWeights:
+    state: dict[str, Tensor]
+
+    def tensor(self, name: str, rows: slice | Tensor | None = None) -> Tensor:
+        return self.state[name] if rows is None else self.state[name][rows]
+
+
+def native_weights(path: Path, device: torch.device) -> tuple[NativeWeights, Stack]:
+    """A file's weights, and the model that they go into."""
+    model = load_native(path)
+    state = model.state_dict()
+    return NativeWeights(state), empty_stack(model.config, torch.float32, device, any(SHORTCUTS[0] in n for n in state))
 
 
 def native_tokenizer(path: str | os.PathLike[str]) -> PreTrainedTokenizerFast:

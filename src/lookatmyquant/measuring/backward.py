@@ -1,83 +1,88 @@
-"""One backward pass, a layer at a time, that shows every stage its inputs and its output gradients.
+"""One backward pass, a step at a time, that shows every stage its inputs and its output gradients.
 
 KL near the original model is ½·(Δlogits)ᵀ·F·(Δlogits), with F = diag(p) − p·pᵀ. Starting the pass from noise whose
 covariance is F makes ½·(gradient·Δ)² an unbiased estimate of the KL that any small change Δ causes.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ..model.stack import Batch, Stack, intercepted
-from ..model.trace import Stage
+from ..model.sites import Routing
+from ..model.stack import ENTRY, Batch, Stack, intercepted
+
+Gradients = list[Tensor | None]  # for tensors in the order that `_flowing` or `_fed` lists them; None if unused
 
 
 @dataclass(frozen=True)
 class Seen:
-    """Some tokens at one stage."""
+    """Some tokens at one matrix or table."""
 
     inputs: Tensor  # [tokens, columns]
-    gradients: list[Tensor]  # for each of its matrices, [tokens, rows]
+    gradient: Tensor  # [tokens, rows]
+    routing: Routing | None
+
+
+@dataclass(frozen=True)
+class Passed:
+    below: Gradients  # of what the step before handed on
+    fed: Gradients  # of the arguments that the entry gave this layer
+    seen: dict[str, Seen]  # by weight
 
 
 def fisher_noise(logits: Tensor, generator: torch.Generator) -> Tensor:
     """√p∘s − p·(√p·s) for random signs s. A sampled label has the same covariance, but far heavier tails."""
     tokens, vocabulary = logits.shape
-    signs = torch.randint(2, (tokens + vocabulary,), generator=generator).to(logits.dtype) * 2 - 1
+    signs = torch.randint(2, (tokens + vocabulary,), generator=generator).to(logits) * 2 - 1
     p = logits.softmax(-1)
     noise = p.sqrt().mul_(signs.as_strided(logits.shape, (1, 1)))  # shifted copies of one row are uncorrelated
     return noise.addcmul_(p, noise.sum(-1, keepdim=True), value=-1)
 
 
-class Backward:
-    """Holds the gradient at the residual stream as it moves from the head down to the embedding."""
+def differentiate(
+    stack: Stack, step: int, batch: Batch, above: Gradients | torch.Generator, watched: Iterable[str]
+) -> Passed:
+    """`above` is for the step's outputs: after the entry's hidden state come all layers' `fed`. The head draws it."""
+    inputs: dict[str, tuple[Tensor, Routing | None]] = {}
+    outputs: dict[str, Tensor] = {}
 
-    def __init__(self, stack: Stack, seed: int) -> None:
-        self._stack, self._generator = stack, torch.Generator().manual_seed(seed)
-        self.gradients: list[Tensor] = []  # for each batch, like its hidden state
+    def record(name: str, forward: Callable[..., Tensor], x: Tensor, *routing: Routing) -> Tensor:
+        inputs[name], outputs[name] = (x.detach().flatten(0, -2), next(iter(routing), None)), forward(x, *routing)
+        return outputs[name]
 
-    def through_head(self, stage: Stage, batches: Iterable[Batch]) -> Iterator[list[Seen]]:
-        """`batches` are the last layer's outputs."""
-        for batch in batches:
-            parts = []
-            for hidden in self._stack.chunks(batch.hidden):
-                noise = partial(fisher_noise, generator=self._generator)
-                gradient, seen = _differentiate(self._stack.logits, hidden, noise, [stage])
-                parts.append(gradient)
-                yield seen
-            self.gradients.append(torch.cat(parts).view_as(batch.hidden))
-
-    def through_layer(self, layer: int, stages: Sequence[Stage], batches: Sequence[Batch]) -> Iterator[list[Seen]]:
-        """`batches` are the layer's inputs."""
-        for i, batch in enumerate(batches):
-
-            def run(hidden: Tensor, batch: Batch = batch) -> Tensor:
-                return self._stack.run(layer, replace(batch, hidden=hidden)).hidden
-
-            self.gradients[i], seen = _differentiate(run, batch.hidden, lambda _, i=i: self.gradients[i], stages)
-            yield seen
+    sources: list[Tensor] = []
+    if step != ENTRY:
+        hidden, shared = tree_map_only(Tensor, lambda x: x.detach().requires_grad_(), (batch.hidden, batch.shared))
+        batch = replace(batch, hidden=hidden, shared=shared)
+        sources = _flowing(batch)
+    fed = _fed(batch)
+    with torch.enable_grad(), intercepted({stack.sites[name]: partial(record, name) for name in watched}):
+        result = stack.run(step, batch)
+    if isinstance(above, torch.Generator):
+        above = [fisher_noise(result.hidden.detach(), above)]
+    ends = [result.hidden, *_fed(result)] if step == ENTRY else _flowing(result)
+    used = [(end, gradient) for end, gradient in zip(ends, above, strict=False) if gradient is not None]
+    found = _gradients(used, [*sources, *fed, *outputs.values()])
+    seen = {
+        name: Seen(inputs[name][0], (torch.zeros_like(y) if g is None else g).flatten(0, -2), inputs[name][1])
+        for (name, y), g in zip(outputs.items(), found[len(sources) + len(fed) :], strict=True)
+    }
+    return Passed(found[: len(sources)], found[len(sources) : len(sources) + len(fed)], seen)
 
 
-def _differentiate(
-    function: Callable[[Tensor], Tensor], hidden: Tensor, gradient_of: Callable[..., Tensor], stages: Sequence[Stage]
-) -> tuple[Tensor, list[Seen]]:
-    inputs: dict[nn.Module, Tensor] = {}
-    outputs: dict[nn.Module, Tensor] = {}
+def _gradients(ends: Sequence[tuple[Tensor, Tensor]], starts: Sequence[Tensor]) -> Gradients:
+    if not starts:
+        return []
+    return list(torch.autograd.grad([end for end, _ in ends], starts, [g for _, g in ends], allow_unused=True))
 
-    def record(linear: nn.Module, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        inputs[linear], outputs[linear] = x.detach().flatten(0, -2), forward(x)
-        return outputs[linear]
 
-    linears: list[nn.Module] = [linear for stage in stages for linear in stage.linears.values()]
-    hidden = hidden.detach().requires_grad_()
-    with torch.enable_grad(), intercepted({linear: partial(record, linear) for linear in linears}):
-        result = function(hidden)
-    below, *rest = torch.autograd.grad(
-        result, [hidden, *map(outputs.__getitem__, linears)], gradient_of(result.detach())
-    )
-    gradients = {linear: gradient.flatten(0, -2) for linear, gradient in zip(linears, rest, strict=True)}
-    members = [list(stage.linears.values()) for stage in stages]
-    return below, [Seen(inputs[group[0]], [gradients[linear] for linear in group]) for group in members]
+def _flowing(batch: Batch) -> list[Tensor]:
+    return [batch.hidden, *tree_leaves(batch.shared)]
+
+
+def _fed(batch: Batch) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(list(batch.calls.values())) if isinstance(leaf, Tensor) and leaf.requires_grad]

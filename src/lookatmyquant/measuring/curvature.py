@@ -1,70 +1,191 @@
-"""Measuring by curvature: encode a sample of rows with each real code, and weigh the error by held-out gradients."""
+"""Measuring by curvature: forward through the model, then back, holding one step's weights at a time."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from statistics import fmean
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
 
-from ..codes.matmul import linear
 from ..effort import Settings
-from ..grammar.curvature import Curvature, fitted_curvature, with_lookup
-from ..grammar.encode import encode
-from ..model.products import squared_norms, weighted
-from ..model.source import Source
-from ..model.stack import Stack
-from ..model.trace import Stage, Trace
+from ..grammar.curvature import Curvature, with_lookup
+from ..machine.journal import Journal
+from ..model.flow import Flow, distinct
+from ..model.products import squared_norms
+from ..model.stack import ENTRY, Batch, Held, Stack, batched
 from ..planning import Calibration
 from ..progress import track
 from ..text.calibration import Windows
-from .backward import Backward, Seen
-from .tally import Tally
+from .backward import Gradients, Seen, differentiate
+from .menus import in_blocks, menu_of
+from .subject import Subject
+from .tally import Tally, fitted, held_out
+from .trials import Damages, Menus, Trial, lookup_damages, tried
 
-Damages = dict[str, dict[str, float]]  # by weight, then by program
 HEAD_ROWS = 8  # times the usual sample: a head has many rows, and very uneven ones
 TEMPER = 0.6  # the power of a token's squared gradient that weighs it in building
 UNREPAIRED = 0.9  # the share of a layer matrix's damage that is left once later matrices have been refitted
 
-
-def by_curvature(
-    source: Source,
-    stack: Stack,
-    trace: Trace,
-    menus: Mapping[str, Sequence[str]],
-    text: Windows,
-    settings: Settings,
-    seed: int,
-) -> tuple[Damages, Calibration]:
-    inputs = [stack.enter(text.fit) + stack.enter(text.check)]
-    for layer in track(range(len(stack.layers)), "Running the model"):
-        inputs.append([stack.run(layer, batch) for batch in inputs[-1]])
-
-    backward, findings = Backward(stack, seed), _Findings(source, menus, text, settings)
-    passing = backward.through_head(trace.head, track(inputs.pop(), "Measuring the head"))
-    [head] = _tallies([trace.head], passing, text, settings.sample_rows * HEAD_ROWS)
-    for layer in track(range(len(stack.layers))[::-1], "Measuring the layers"):
-        passing = backward.through_layer(layer, trace.stages[layer], inputs.pop())
-        for tally in _tallies(trace.stages[layer], passing, text, settings.sample_rows):
-            findings.add_stage(tally, tally.h, UNREPAIRED)
-
-    # An error in a row of the table also reaches the model wherever that token is looked up.
-    gradients = torch.cat([gradient.flatten(0, 1) for gradient in backward.gradients])
-    fit, check = gradients.split([text.fit.numel(), text.check.numel()])
-    lookup = (squared_norms(fit, 1).sum() / head.h.trace()).nan_to_num(0, 0).item() if trace.tied else 0
-    curvature = findings.add_stage(head, with_lookup(head.h, lookup))
-    findings.add_lookups(trace.table, check, curvature if trace.tied else None)
-    return findings.damages, findings.calibration(lookup)
+Reduce = Callable[[dict[str, Seen]], Any]
 
 
-def _tallies(stages: Sequence[Stage], passing: Iterable[list[Seen]], text: Windows, rows: int) -> list[Tally]:
-    tallies = [Tally(stage, text.fit.numel(), rows) for stage in stages]
-    for seen in passing:
-        for tally, part in zip(tallies, seen, strict=True):
-            tally.add(part)
-    return tallies
+@dataclass(frozen=True)
+class _Gathered:
+    """What the backward pass found in one step."""
+
+    step: int
+    trials: list[Trial]
+    menus: Menus
+    emphasis: list[tuple[str, Tensor]]  # with the kind of each stage
+    lookups: dict[str, list[Tensor]]  # at the entry, by table: each batch's gradient, or its size if it is fitted
+
+
+@dataclass
+class Measurer:
+    subject: Subject
+    text: Windows
+    settings: Settings
+    seed: int
+    journal: Journal
+
+    def __post_init__(self) -> None:
+        self.source, self.stack, self.pieces = self.subject.source, self.subject.stack, self.subject.pieces
+        self.machine = self.subject.machine
+        self._fit = len(fit := batched(self.text.fit))
+        self._flow = Flow("state", self.stack, self.journal, fit + batched(self.text.check))
+
+    def run(self) -> tuple[Damages, Calibration]:
+        journal, head = self.journal, self.stack.head
+        for step in track(self._left("forward", range(ENTRY, head)), "Running the model"):
+            self._flow.pass_through(step, self.source, self.machine.map)
+            journal.finish(f"forward{step}")
+        steps = self._left("backward", range(head, ENTRY - 1, -1))
+        gathered = iter(self.machine.overlapped(map(self._gather, steps)))
+        for step in track(steps, "Measuring the layers"):
+            journal.put("findings", step - ENTRY, self._findings(next(gathered)))
+            journal.finish(f"backward{step}", drop=[self._flow.series(step), f"gradient{step + 1}"])
+        return self._summary()
+
+    def _left(self, direction: str, steps: Iterable[int]) -> list[int]:
+        return [step for step in steps if not self.journal.finished(f"{direction}{step}")]
+
+    def _gather(self, step: int) -> _Gathered:
+        exact = self.stack.read(self.source, step, distinct(self._flow.tokens) if step == ENTRY else None)
+        groups, tables = self.pieces.groups[step], self.pieces.tables if step == ENTRY else []
+        tallies = [Tally(group) for group in groups]
+        lookups: dict[str, list[Tensor]] = defaultdict(list)
+        watched = [name for group in groups for name in group.stage.linears] + [table.weight for table in tables]
+        task = partial(_backward, self.stack, step, self.stack.placed(exact), watched)
+
+        def gather(batches: range, reducers: list[Reduce], whole: bool) -> None:
+            reducers += [partial(_looked_up, table.weight, whole) for table in tables]
+            takers = [tally.add for tally in tallies] + [lookups[table.name].append for table in tables]
+            results = self.machine.map(partial(task, reducers), map(partial(self._arriving, step), batches))
+            for i, (below, fed, chunks) in zip(batches, results, strict=True):
+                self.journal.put(f"gradient{step}", i, below)
+                if fed:
+                    self.journal.put(f"fed{step}", i, fed)
+                for parts in chunks:
+                    for take, part in zip(takers, parts, strict=True):
+                        take(part)
+
+        gather(range(self._fit), [partial(fitted, group) for group in groups], False)
+        rows = self.settings.sample_rows * (HEAD_ROWS if step == self.stack.head else 1)
+        sampling: list[Reduce] = [partial(held_out, tally.group, tally.sample(exact, rows)) for tally in tallies]
+        gather(range(self._fit, len(self._flow.tokens)), sampling, True)
+        return _Gathered(
+            step,
+            [trial for tally in tallies for trial in tally.trials(exact, self.text.check.shape[1])],
+            {p.name: menu_of(p, self.pieces.layout, [exact[p.weight]]) for group in groups for p in group.pieces},
+            [(tally.group.stage.kind, torch.cat(tally.emphasis)) for tally in tallies],
+            lookups,
+        )
+
+    def _arriving(self, step: int, i: int) -> tuple[Batch, Gradients | int]:
+        """A batch with the gradient of what `step` makes of it, or at the head a seed."""
+        batch, device = self._flow.batch(step, i), self.stack.device
+        if step == self.stack.head:
+            return batch, hash((self.seed, i)) % 2**31
+        above = self.journal.get(f"gradient{step + 1}", i, device)
+        if step == ENTRY:
+            layers = [layer for layer in range(self.stack.head) if self.journal.has(f"fed{layer}", i)]
+            above = [above[0], *(g for layer in layers for g in self.journal.get(f"fed{layer}", i, device))]
+        return batch, above
+
+    def _findings(self, found: _Gathered) -> dict[str, Any]:
+        pieces, trials, menus, lookup = self.pieces, found.trials, dict(found.menus), 0.0
+        share = UNREPAIRED if ENTRY < found.step < self.stack.head else 1
+        if pieces.tied and found.step == self.stack.head:  # its H is not whole until its lookups have been seen
+            self.journal.put("head", 0, (tuple(trials.pop()), menus))
+        elif pieces.tied and found.step == ENTRY:
+            fields, own_menu = self.journal.get("head", 0, self.stack.device)
+            head = Trial(*fields)
+            lookup = (sum(found.lookups[pieces.tied][: self._fit]) / head.h.trace().cpu()).nan_to_num(0, 0).item()
+            trials.append(head := head._replace(h=with_lookup(head.h, lookup)))
+            menus |= own_menu
+        damages: list[Damages] = []
+        damping: dict[str, float] = {}
+        for stage, amount, some in self.machine.map_encoders(partial(tried, menus, self.settings.tries), trials):
+            damping[stage] = max(amount, damping.get(stage, 0))
+            damages.append({name: {p: share * d for p, d in some[name].items()} for name in some})
+        tokens, uses = self.text.check.unique(return_inverse=True)
+        for table in pieces.tables if found.step == ENTRY else ():
+            tied = table.name == pieces.tied
+            values = in_blocks(self.source, table, table.weight)
+            menu = menus[table.name] if tied else menu_of(table, pieces.layout, values)
+            rows = self.source.tensor(table.weight, tokens)
+            gradients = torch.cat(found.lookups[table.name][self._fit :])
+            curvature = Curvature(head.h, damping[head.stage]) if tied else None
+            damages.append({table.name: lookup_damages(menu, self.settings, rows, uses, gradients, curvature)})
+        return {"damages": damages, "damping": damping, "emphasis": found.emphasis, "lookup": lookup}
+
+    def _summary(self) -> tuple[Damages, Calibration]:
+        damages: Damages = defaultdict(lambda: defaultdict(float))
+        damping: dict[str, float] = {}
+        lookup = 0.0
+        emphasis: dict[str, tuple[Any, int]] = defaultdict(lambda: (0, 0))  # its sum, and the stages in it
+        for found in self.journal.series("findings"):
+            for name, by_program in (item for some in found["damages"] for item in some.items()):
+                for program, damage in by_program.items():
+                    damages[name][program] += damage
+            for kind, values in found["emphasis"]:
+                emphasis[kind] = emphasis[kind][0] + values / (values.mean() or 1), emphasis[kind][1] + 1
+            damping |= found["damping"]
+            lookup += found["lookup"]
+        text = self.text
+        return damages, Calibration(
+            origin=text.origin,
+            fit=text.fit.int().numpy(),
+            check=text.check.int().numpy(),
+            emphasis={k: _tempered((total / n).view_as(text.fit)).half().numpy() for k, (total, n) in emphasis.items()},
+            damping=damping,
+            lookup=lookup,
+        )
+
+
+def _backward(
+    stack: Stack, step: int, held: Held, watched: list[str], reducers: Sequence[Reduce], item: tuple[Batch, Any]
+) -> tuple[Gradients, Gradients, list[list[Any]]]:
+    """The gradients below one batch, and what each reducer makes of it: at the head, of each of its chunks."""
+    batch, above = item
+
+    def reduced(part: Batch, gradients: Any) -> tuple[Gradients, Gradients, list[list[Any]]]:
+        passed = differentiate(stack, step, part, gradients, watched)
+        return passed.below, passed.fed, [[reduce(passed.seen) for reduce in reducers]]
+
+    with stack.substituted(held):
+        if step != stack.head:
+            return reduced(batch, above)
+        generator = torch.Generator().manual_seed(above)
+        chunks: list[Any] = [reduced(Batch(hidden), generator) for hidden in stack.chunks(batch.hidden)]
+    return [torch.cat([chunk[0][0] for chunk in chunks]).view_as(batch.hidden)], [], [chunk[2][0] for chunk in chunks]
+
+
+def _looked_up(table: str, whole: bool, seen: dict[str, Seen]) -> Tensor:
+    gradient = seen[table].gradient
+    return (gradient if whole else squared_norms(gradient, 1).sum()).cpu()
 
 
 def _tempered(emphasis: Tensor) -> Tensor:
@@ -76,65 +197,3 @@ def _tempered(emphasis: Tensor) -> Tensor:
     logarithm = (emphasis + 1e-6).log()
     logarithm[:, 1:] *= TEMPER
     return logarithm
-
-
-@dataclass
-class _Findings:
-    source: Source
-    menus: Mapping[str, Sequence[str]]
-    text: Windows
-    settings: Settings
-
-    def __post_init__(self) -> None:
-        self.damages: Damages = {name: dict.fromkeys(menu, 0.0) for name, menu in self.menus.items()}
-        self.damping: dict[str, float] = {}
-        self.emphasis: dict[str, list[Tensor]] = defaultdict(list)
-
-    def add_stage(self, tally: Tally, h: Tensor, share: float = 1) -> Curvature:
-        stage, emphasis = tally.stage, torch.cat(tally.emphasis)
-        self.emphasis[stage.kind].append(emphasis / (emphasis.mean() or 1))
-        inputs, gradients = tally.held_out()
-        curvature = fitted_curvature(h, weighted(inputs, squared_norms(torch.hstack(gradients), 1)))
-        self.damping[stage.name] = curvature.damping
-
-        rows = [self.source.tensor(name)[sample.rows] for name, sample in tally.samples.items()]
-        effects: dict[str, dict[str, tuple[float, float]]] = defaultdict(dict)
-        for program, error in self._errors(stage.name, torch.cat(rows), curvature):
-            outputs = linear(inputs, error.to(inputs.dtype)).split([len(part) for part in rows], 1)
-            for name, output, gradient in zip(stage.linears, outputs, gradients, strict=True):
-                effect = output.float().mul_(gradient).unflatten(0, self.text.check.shape)  # [windows, length, rows]
-                effects[name][program] = effect.norm().item() ** 2, effect.sum(1).norm().item() ** 2
-        for name, by_program in effects.items():
-            # Errors at a window's tokens can push the same way. That ratio is noisy, so all programs share it.
-            coherence = fmean([together / apart for apart, together in by_program.values() if apart] or [0])
-            for program, (apart, _) in by_program.items():
-                self.damages[name][program] += share * coherence * apart / (2 * len(inputs))
-        return curvature
-
-    def add_lookups(self, table: str, gradients: Tensor, curvature: Curvature | None) -> None:
-        """A few frequent rows carry this damage, so their luck in rounding is averaged out over others' directions."""
-        tokens, rows = self.text.check.unique(return_inverse=True)
-        # Every use of a row in one window adds up before it is squared.
-        uses, places = (rows + len(tokens) * torch.arange(len(rows))[:, None]).unique(return_inverse=True)
-        summed = torch.zeros(len(uses), gradients.shape[1]).index_add_(0, places.flatten(), gradients.float())
-        for program, error in self._errors(table, self.source.tensor(table)[tokens], curvature):
-            directions = normalize(error[:: max(1, len(error) // self.settings.sample_rows)], dim=1)
-            effects = linear(summed, directions).square().mean(1) * squared_norms(error, 1)[uses % len(tokens)]
-            self.damages[table][program] += effects.sum().item() / (2 * rows.numel())
-
-    def calibration(self, lookup: float) -> Calibration:
-        means = {kind: torch.stack(parts).mean(0).view_as(self.text.fit) for kind, parts in self.emphasis.items()}
-        return Calibration(
-            origin=self.text.origin,
-            fit=self.text.fit.int().numpy(),
-            check=self.text.check.int().numpy(),
-            emphasis={kind: _tempered(mean).half().numpy() for kind, mean in means.items()},
-            damping=self.damping,
-            lookup=lookup,
-        )
-
-    def _errors(self, name: str, rows: Tensor, curvature: Curvature | None) -> Iterable[tuple[str, Tensor]]:
-        for program in self.menus[name]:
-            error = encode(program, rows, curvature, self.settings.tries).dense() - rows
-            if error.any():
-                yield program, error

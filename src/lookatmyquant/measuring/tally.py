@@ -1,13 +1,19 @@
 """What one stage keeps from the backward pass: H from the fit tokens, and samples from the held-out ones."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..model.products import add_product, squared_norms, weighted
-from ..model.trace import Stage
+from ..formats.pieces import Group
+from ..model.products import ExpertMoments, Moments, expert_h, squared_norms, strips, weighted
+from ..model.stack import Held
 from .backward import Seen
+from .trials import Trial
+
+EXPERTS = 6  # of a stack, that stand for all of them
 
 
 @dataclass(frozen=True)
@@ -16,11 +22,12 @@ class RowSample:
     stands_for: Tensor  # [count]: one over each row's chance of being drawn
 
 
-def sample_rows(importance: Tensor, count: int) -> RowSample:
+def sample_rows(importance: Tensor, count: int, trust: float = 20) -> RowSample:
     """About `count` distinct rows, drawn evenly through the running total of importance. Heavy rows are all taken."""
     if len(importance) <= count:
         return RowSample(torch.arange(len(importance)), torch.ones(len(importance)))
-    share = importance.double() + (importance.mean().item() or 1) / 20  # the estimate is noisy, so trust no zero
+    importance = importance.cpu()
+    share = importance.double() + (importance.mean().item() or 1) / trust  # the estimate is noisy, so trust no zero
     chance = share * count / share.sum()
     for _ in range(8):
         chance = (chance * count / chance.sum()).clamp(max=1)
@@ -28,40 +35,98 @@ def sample_rows(importance: Tensor, count: int) -> RowSample:
     return RowSample(rows, 1 / chance[rows].float())
 
 
+@dataclass(frozen=True)
+class Fitted:
+    """One batch's share of a stage's statistics."""
+
+    moments: Any  # for Moments or ExpertMoments
+    emphasis: Tensor  # [tokens]: |g|²
+    by_row: dict[str, Tensor]  # Σg², by weight
+
+
+def fitted(group: Group, seen: Mapping[str, Seen]) -> Fitted:
+    first, by_row = seen[group.stage.linears[0]], {}
+    emphasis = first.inputs.new_zeros(len(first.inputs), dtype=torch.float32)
+    for name in group.stage.linears:
+        squares = seen[name].gradient.square()
+        by_row[name] = squares.sum(0).float()
+        emphasis += squares.sum(1)
+    x = weighted(group.ordered(first.inputs), emphasis)
+    if first.routing is None:
+        return Fitted(strips(x), emphasis, by_row)
+    by_token = emphasis[first.routing.tokens.argsort(stable=True)].view(int(first.routing.tokens.max()) + 1, -1)
+    return Fitted((x, first.routing.counts), by_token.sum(1), by_row)
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """One batch at one stage."""
+
+    inputs: Tensor  # [rows, columns]: a row for each token, or for each token's use of an expert
+    gradients: dict[str, Tensor]  # by piece, at its sampled rows, scaled to stand for all its rows
+    tokens: Tensor  # [rows], counted from the batch's first
+    experts: Tensor  # [rows]
+
+
+def held_out(group: Group, samples: Mapping[str, RowSample], seen: Mapping[str, Seen]) -> HeldOut:
+    first, gradients = seen[group.stage.linears[0]], {}
+    for piece in group.pieces:
+        sample = samples[piece.name]
+        gradient = seen[piece.weight].gradient[:, sample.rows]
+        gradients[piece.name] = gradient * sample.stands_for.sqrt().to(gradient.device)
+    counts, tokens, *_ = first.routing or ([len(first.inputs)], torch.arange(len(first.inputs)))
+    return HeldOut(group.ordered(first.inputs), gradients, tokens.cpu(), torch.repeat_interleave(torch.tensor(counts)))
+
+
 class Tally:
-    def __init__(self, stage: Stage, fit_tokens: int, rows: int) -> None:
-        self.stage, self._fit_left, self._rows = stage, fit_tokens, rows
-        weights = [linear.weight for linear in stage.linears.values()]
-        self.h = torch.zeros(weights[0].shape[1], weights[0].shape[1])  # Σ |g|²·x·xᵀ
-        self.emphasis: list[Tensor] = []  # |g|² of the fit tokens
-        self.samples: dict[str, RowSample] = {}  # by weight
-        self._held_out: list[Seen] = []
-        self._row_gradients = [torch.zeros(len(weight)) for weight in weights]
+    """Takes the fit batches, then chooses rows to sample, then takes the held-out batches."""
 
-    def add(self, seen: Seen) -> None:
-        """Tokens arrive in order, and the fit tokens first."""
-        if self._fit_left > 0:
-            self._fit_left -= len(seen.inputs)
-            self._fit(seen)
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self.emphasis: list[Tensor] = []
+        self._moments: Any = ExpertMoments() if group.stage.routed else Moments()
+        self._by_row: dict[str, Tensor] = {}
+        self._held_out: list[HeldOut] = []
+        self._samples: dict[str, RowSample] = {}
+
+    def add(self, part: Fitted | HeldOut) -> None:
+        if isinstance(part, HeldOut):
+            return self._held_out.append(part)
+        self._moments.add(part.moments)
+        self.emphasis.append(part.emphasis.cpu())
+        self._by_row = {name: total + self._by_row.get(name, 0) for name, total in part.by_row.items()}
+
+    def sample(self, weights: Held, count: int) -> dict[str, RowSample]:
+        """By piece; the rows are counted in its weight."""
+        for piece in self.group.pieces:
+            matrix = piece.matrix(weights[piece.weight])
+            sizes = torch.cat([squared_norms(part, -1) for part in matrix.split(4096 if matrix.ndim == 2 else 1)])
+            sizes = sizes if matrix.ndim == 2 else sizes.mean(0)
+            found = sample_rows((self._by_row[piece.weight].cpu() * sizes)[piece.rows], count)
+            self._samples[piece.name] = RowSample(piece.rows[found.rows], found.stands_for)
+        return self._samples
+
+    def trials(self, weights: Held, length: int) -> Iterator[Trial]:
+        """One, or one for each sampled expert. `length` is that of a window."""
+        group, parts = self.group, self._held_out
+        starts = torch.tensor([0, *(int(part.tokens.max()) + 1 for part in parts)]).cumsum(0)
+        windows = torch.cat([part.tokens + start for part, start in zip(parts, starts, strict=False)]) // length
+        inputs = torch.cat([part.inputs for part in parts])
+        gradients = {name: torch.cat([part.gradients[name] for part in parts]) for name in self._samples}
+        matrices = {piece: piece.matrix(weights[piece.weight]) for piece in group.pieces}
+
+        def trial(h: Tensor, used: Tensor | slice, expert: Any, stands_for: float) -> Trial:
+            rows = {p.name: p.ordered(matrix[expert][self._samples[p.name].rows]) for p, matrix in matrices.items()}
+            some = {name: gradient[used] for name, gradient in gradients.items()}
+            return Trial(group.stage.name, h, inputs[used], windows[used], some, rows, stands_for / int(starts[-1]))
+
+        if not group.stage.routed:
+            yield trial(self._moments.h(), slice(None), ..., 1)
             return
-        self.samples = self.samples or {
-            name: sample_rows(total * squared_norms(linear.weight, 1), self._rows)
-            for total, (name, linear) in zip(self._row_gradients, self.stage.linears.items(), strict=True)
-        }
-        pairs = zip(seen.gradients, self.samples.values(), strict=True)
-        self._held_out.append(Seen(seen.inputs, [g[:, sample.rows] * sample.stands_for.sqrt() for g, sample in pairs]))
-
-    def held_out(self) -> tuple[Tensor, list[Tensor]]:
-        """The held-out inputs, and each matrix's gradients at its sampled rows, scaled to stand for all its rows."""
-        by_matrix = zip(*(seen.gradients for seen in self._held_out), strict=True)
-        return torch.cat([seen.inputs for seen in self._held_out]), [torch.cat(parts) for parts in by_matrix]
-
-    def _fit(self, seen: Seen) -> None:
-        emphasis = torch.zeros(len(seen.inputs))
-        for total, gradient in zip(self._row_gradients, seen.gradients, strict=True):
-            squares = gradient.square()
-            total += squares.sum(0)
-            emphasis += squares.sum(1)
-        self.emphasis.append(emphasis)
-        x = weighted(seen.inputs, emphasis)
-        add_product(self.h, x, x)
+        # An expert counts as often, and as strongly, as the router picks it.
+        experts, prior = torch.cat([part.experts for part in parts]), self._moments.prior(group.private)
+        energy = squared_norms(inputs, 1) * squared_norms(torch.hstack(list(gradients.values())), 1)
+        picked = experts.unique()
+        chosen = sample_rows(experts.bincount(energy.cpu())[picked], EXPERTS, trust=1000)
+        for expert, stands_for in zip(picked[chosen.rows].tolist(), chosen.stands_for.tolist(), strict=True):
+            yield trial(expert_h(self._moments.inputs(expert), prior), experts == expert, expert, stands_for)

@@ -1,17 +1,28 @@
 """Causal attention as plain matrix products. On a CPU that is two to four times as fast as torch's fused kernel."""
 
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
+from .loading import quiet
+
 NAME = "lookatmyquant"
+# Any other option, such as soft-capping or sinks, is left to the family's own code.
+PLAIN = {"scaling", "dropout", "sliding_window", "position_ids", "use_cache", "logits_to_keep", "output_router_logits"}
 CHUNK = 128  # queries at a time: their scores stay in cache, and keys after the last of them are skipped
 
 
 def use_fast_attention(model: PreTrainedModel) -> None:
-    model.set_attn_implementation(NAME)
+    """A family that does not use transformers' attention interface keeps its own code."""
+    with quiet():
+        model.set_attn_implementation(NAME)
+
+
+def uses_fast_attention(model: PreTrainedModel) -> bool:
+    return model.config._attn_implementation == NAME
 
 
 def _attention(
@@ -20,6 +31,12 @@ def _attention(
     """`attention_mask` is None for plain causal attention, or else true where a query may see a key."""
     batch, heads, length, width = query.shape
     past = key.shape[2] - length
+    if any(value is not None and name not in PLAIN for name, value in options.items()):
+        causal = query.new_ones(1, 1, length, key.shape[2], dtype=torch.bool).tril(past)
+        visible = causal if attention_mask is None else causal & attention_mask
+        mask = torch.where(visible, 0, torch.finfo(query.dtype).min)
+        family = sys.modules[type(module).__module__]
+        return family.eager_attention_forward(module, query, key, value, mask.to(query.dtype), **options)
     # Heads that share a key head become rows of one product: [batch, key heads, length, heads in a group, width].
     query = (query * (options.get("scaling") or width**-0.5)).unflatten(1, (key.shape[1], -1)).transpose(2, 3)
     key, value = key.flatten(0, 1), value.flatten(0, 1)

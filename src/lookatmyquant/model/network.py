@@ -23,18 +23,16 @@ class Nouns:
 
     def __init__(self, source: Source) -> None:
         self.source, self.model = source, source.load(torch.float32)
-        try:
-            self.stack = Stack(self.model)
-            self.trace = trace(self.stack)
-            self.neighbours = _neighbours(self.stack, self.trace)
-        except Exception as error:  # an unforeseen architecture fails in whatever way its own code does
-            raise _unsupported(source, f"its layers cannot be run one at a time ({type(error).__name__})") from error
-        inside, pieces = set(self.stack.layers.parameters()), set(self.trace.pieces)
+        self.stack = Stack(self.model)
+        self.trace = trace(self.stack)
+        inside = set(self.stack.layers.parameters())
+        pieces = {name for name in self.matrices if isinstance(self.stack.sites[name], nn.Linear)}
         for name, parameter in self.model.named_parameters():
             if parameter in inside and parameter.ndim > 1 and parameter.numel() >= TINY and name not in pieces:
                 raise _unsupported(source, f"{name} is not the weight of a plain linear layer")
         if not self.matrices:
             raise _unsupported(source, f"its layers have no matrix of {TINY} weights or more")
+        self.neighbours = _neighbours(self.stack, self.trace)
 
     @property
     def matrices(self) -> list[str]:
@@ -106,8 +104,8 @@ def _neighbours(stack: Stack, found: Trace) -> dict[str, str]:
 
 def _neighbour(stack: Stack, layer: str, stage: Stage, run: Callable[[], Batch]) -> str | None:
     """Try each module of the right width, and see whether the layer's output stays the same."""
-    scale, wanted = torch.linspace(0.5, 2, stage.linears[stage.name].in_features), run().hidden
-    readers = {name: linear.weight / scale for name, linear in stage.linears.items()}
+    scale, wanted = torch.linspace(0.5, 2, stack.sites[stage.name].weight.shape[1]), run().hidden
+    readers = {name: stack.sites[name].weight / scale for name in stage.linears}
     errors = {}
     for name, module in stack.model.get_submodule(layer).named_modules():
         own = dict(module.named_parameters(f"{layer}.{name}", recurse=False))

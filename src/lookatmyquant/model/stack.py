@@ -1,115 +1,203 @@
-"""A transformers model taken apart into what comes before its layers, the layers, and what comes after."""
+"""A transformers model taken apart into steps: the entry, each layer, and the head."""
 
-import weakref
+import pickle
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ..codes.matmul import linear
+from ..errors import InputError
+from ..machine.resources import CPU
 from .attention import use_fast_attention
+from .shortcuts import add_shortcuts
+from .sites import Lookup, install_sites
+from .source import HEAD, skeleton
 
+ENTRY = -1  # the step before the first layer; the head is the step after the last
 BATCH_TOKENS = 1024  # enough for fast products, few enough that activations stay in cache
 LOGIT_BYTES = 30 * 2**20  # allocators reuse blocks up to about this size, and map fresh pages for larger ones
+FEWEST_LOGIT_TOKENS = 128  # with fewer, the head's product waits for memory
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+Held = dict[str, Tensor]  # one step's weights, by name
 
 
-def fastest_dtype() -> torch.dtype:
-    """bfloat16 where the processor multiplies it natively."""
-    able = torch.cpu.get_capabilities()
-    return torch.bfloat16 if able.get("avx512_bf16") or able.get("amx_bf16") else torch.float32
+class Weights(Protocol):
+    """A checkpoint or a quantized file, from which weights are read as they are needed."""
+
+    def tensor(self, name: str, rows: slice | Tensor | None = None) -> Tensor: ...
 
 
 @dataclass(frozen=True)
 class Batch:
-    """A few windows on their way through the layers."""
+    """A few windows on their way through the steps."""
 
-    hidden: Tensor  # [windows, length, width]: the residual stream
-    calls: list[tuple[tuple[Any, ...], dict[str, Any]]]  # each layer's other arguments
+    hidden: Tensor  # [windows, length, width]: the residual stream. Tokens before the entry; logits after the head.
+    calls: Mapping[int, Call] = field(default_factory=dict)  # the other arguments of layers
+    shared: dict[str, dict[Any, Any]] = field(default_factory=dict)  # what layers leave for later ones, by argument
 
 
 class _EnteredError(Exception):
     """Stops the model once every layer's arguments are known."""
 
 
+def batched(windows: Tensor) -> list[Tensor]:
+    return list(windows.long().split(max(1, BATCH_TOKENS // windows.shape[1])))
+
+
 class Stack:
-    def __init__(self, model: PreTrainedModel) -> None:
+    def __init__(self, model: PreTrainedModel, dtype: torch.dtype = torch.float32, device: torch.device = CPU) -> None:
+        """`model` may hold its weights, or be a skeleton that is given a step's weights while it runs it."""
         use_fast_attention(model)
         self.model: Any = model
-        for module in model.modules():
-            if isinstance(module, nn.Linear):
-                # A cycle would keep the weights in memory until the collector happened to run.
-                module.forward = partial(_linear, weakref.proxy(module))  # type: ignore[method-assign, arg-type]
-        depth = model.config.num_hidden_layers
-        self.layers = next(m for m in model.modules() if isinstance(m, nn.ModuleList) and len(m) == depth)
+        self.dtype, self.device = dtype, device
+        self.sites = install_sites(model, dtype)
+        self.tables = [name for name, site in self.sites.items() if isinstance(site, Lookup)]
+        self.boxed = False  # whether a layer returns a tuple; tracing finds out
+        self._recipe: tuple[Any, ...] = ()
+        self.head = depth = model.config.num_hidden_layers
+        modules = dict(model.named_modules())
+        lists = [path for path, module in modules.items() if isinstance(module, nn.ModuleList) and len(module) == depth]
+        if not lists or not self.tables:
+            raise InputError(f"A {model.config.model_type} model has no plain list of layers. Use another model.")
+        self.path = lists[0]
+        self.layers: Any = modules[self.path]
+        self.head_weight = next(name for name, site in self.sites.items() if site is model.get_output_embeddings())
+        self._names: dict[int, list[str]] = {step: [] for step in range(ENTRY, depth)}
+        for name in model.state_dict().keys():  # noqa: SIM118
+            if name not in (*self.tables, self.head_weight):
+                self._names[self.step_of(name)].append(name)
 
-    def enter(self, windows: Tensor) -> list[Batch]:
-        """`windows` of tokens, [windows, length], in batches as the first layer receives them."""
-        return [self._enter(tokens) for tokens in windows.long().split(max(1, BATCH_TOKENS // windows.shape[1]))]
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A skeleton travels to a worker as its config."""
+        return _rebuilt, self._recipe, {"boxed": self.boxed}
 
-    def run(self, layer: int, batch: Batch) -> Batch:
-        arguments, options = batch.calls[layer]
-        return replace(batch, hidden=self.layers[layer](batch.hidden, *arguments, **options))
+    def step_of(self, name: str) -> int:
+        """Weights outside the layers count as the entry's, and the head is given them too."""
+        return int(name[len(self.path) + 1 :].split(".")[0]) if name.startswith(f"{self.path}.") else ENTRY
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        """[tokens, vocabulary], for the last layer's output, [tokens, width]."""
-        with self._layers_replaced(lambda *_, **__: hidden[None]):
-            return self.model(torch.zeros(1, len(hidden), dtype=torch.long), use_cache=False).logits[0]
+    def names(self, step: int) -> list[str]:
+        """Of a step's weights, apart from the tables and the head."""
+        return self._names[ENTRY if step == self.head else step]
 
-    def head_inputs(self, hidden: Tensor) -> Tensor:
-        """What the head reads, [tokens, width], for the last layer's output."""
-        seen: list[Tensor] = []
+    def read(self, weights: Weights, step: int, rows: slice | Tensor | None = None) -> Held:
+        """One step's weights as they are stored. `rows` are those of the tables at the entry, and of the head."""
+        held = {name: weights.tensor(name) for name in self.names(step)}
+        if step == ENTRY:
+            held |= {name: weights.tensor(name, rows) for name in self.tables}
+            if isinstance(rows, Tensor):
+                held |= {name.removesuffix("weight") + "tokens": rows for name in self.tables}
+        elif step == self.head:
+            held |= {name: weights.tensor(name, slice(0, 1)) for name in self.tables}  # `logits` enters with token 0
+            held[self.head_weight] = weights.tensor(HEAD, rows)
+            if rows is not None and (bias := self.head_weight.removesuffix("weight") + "bias") in held:
+                held[bias] = held[bias][rows]
+        return held
 
-        def record(_: object, inputs: Tensor) -> Tensor:
-            seen.append(inputs)
-            return inputs
+    def placed(self, held: Held) -> Held:
+        """On the device and in the type that the steps run in. Whole tables and heads are never widened."""
 
-        with intercepted({self.model.get_output_embeddings(): record}):
-            self.logits(hidden.flatten(0, -2))
-        return seen[0][0]
+        def dtype(name: str, tensor: Tensor) -> torch.dtype:
+            whole = name in (*self.tables, self.head_weight) and len(tensor) == self.model.config.vocab_size
+            if not tensor.is_floating_point() or (whole and tensor.element_size() < self.dtype.itemsize):
+                return tensor.dtype
+            delicate = any(part in name for part in self.model._keep_in_fp32_modules_strict or ())
+            return torch.float32 if delicate else self.dtype
+
+        return {name: tensor.to(self.device, dtype(name, tensor)) for name, tensor in held.items()}
 
     @contextmanager
     def substituted(self, weights: Mapping[str, Tensor]) -> Iterator[None]:
         """Within the block, the model has these weights in place of its own."""
         with ExitStack() as undo:
             for name, weight in weights.items():
-                parameter = self.model.get_parameter(name)
-                undo.callback(setattr, parameter, "data", parameter.data)
-                parameter.data = weight.to(parameter.dtype)
+                path, _, leaf = name.rpartition(".")
+                module = self.model.get_submodule(path)
+                home = module._parameters if leaf in module._parameters else module._buffers
+                undo.callback(home.__setitem__, leaf, home[leaf])
+                home[leaf] = nn.Parameter(weight, requires_grad=False)
             yield
+
+    def enter(self, windows: Tensor) -> list[Batch]:
+        """`windows` of tokens, [windows, length], in batches as the first layer receives them."""
+        return [self._enter(tokens) for tokens in batched(windows)]
+
+    def run(self, step: int, batch: Batch) -> Batch:
+        if step == ENTRY:
+            return self._enter(batch.hidden)
+        if step == self.head:
+            return Batch(self.logits(batch.hidden.flatten(0, -2)))
+        arguments, options = batch.calls[step]
+        shared = {key: dict(batch.shared.get(key, {})) for key, value in options.items() if _is_shared(value)}
+        output = self.layers[step](batch.hidden, *arguments, **options | shared)
+        return replace(batch, hidden=output[0] if self.boxed else output, shared=shared)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[tokens, vocabulary], for the last layer's output, [tokens, width]."""
+        with self._layers_replaced(lambda *_, **__: hidden[None]):
+            token = torch.zeros(1, 1, dtype=torch.long, device=self.device)
+            return self.model(token, use_cache=False).logits.reshape(len(hidden), -1)
 
     def chunks(self, hidden: Tensor) -> tuple[Tensor, ...]:
         """The last layer's output as [tokens, width] pieces whose logits are small enough to hold."""
         tokens = LOGIT_BYTES // (self.model.config.vocab_size * hidden.element_size())
-        return hidden.flatten(0, -2).split(max(64, tokens // 64 * 64))
+        return hidden.flatten(0, -2).split(max(FEWEST_LOGIT_TOKENS, tokens // 64 * 64))
 
     def _enter(self, tokens: Tensor) -> Batch:
-        seen = []
+        calls: dict[int, Call] = {}
+        entered: list[Tensor] = []
 
         def record(hidden: Tensor, *arguments: Any, **options: Any) -> Tensor:
-            seen.append((hidden, (arguments, options)))
-            if len(seen) == len(self.layers):
+            entered.append(hidden)
+            calls[len(calls)] = arguments, {key: {} if _is_shared(value) else value for key, value in options.items()}
+            if len(calls) == len(self.layers):
                 raise _EnteredError
             return hidden
 
         with self._layers_replaced(record), suppress(_EnteredError):
-            self.model.base_model(tokens, use_cache=False)
-        return Batch(seen[0][0], [call for _, call in seen])
+            self.model(tokens.to(self.device), use_cache=False)
+        return Batch(entered[0], calls)
 
     def _layers_replaced(self, forward: Callable[..., Tensor]) -> Any:
-        return intercepted(dict.fromkeys(self.layers, lambda _, *arguments, **options: forward(*arguments, **options)))
+        def handler(_: object, *arguments: Any, **options: Any) -> Any:
+            output = forward(*arguments, **options)
+            return (output, None) if self.boxed else output
+
+        return intercepted(dict.fromkeys(self.layers, handler))
 
 
-def _linear(module: nn.Linear, x: Tensor) -> Tensor:
-    return linear(x, module.weight, module.bias)
+def empty_stack(config: Any, dtype: torch.dtype, device: torch.device = CPU, shortcuts: bool = False) -> Stack:
+    """A model that holds no weights."""
+    model = skeleton(config).eval().requires_grad_(False)
+    for module in model.modules():
+        for name in module._non_persistent_buffers_set:  # such as the frequencies of rope, which no checkpoint holds
+            setattr(module, name, torch.zeros_like(getattr(module, name), device=device))
+        if module._non_persistent_buffers_set:
+            model._init_weights(module)
+    if shortcuts:
+        add_shortcuts(model)
+    stack = Stack(model, dtype, device)
+    stack._recipe = pickle.dumps(config), dtype, device, shortcuts
+    return stack
+
+
+@lru_cache(maxsize=4)
+def _rebuilt(config: bytes, *settings: Any) -> Stack:
+    return empty_stack(pickle.loads(config), *settings)
+
+
+def _is_shared(argument: object) -> bool:
+    """An empty dict that every layer is given is a place to leave keys and values for later layers."""
+    return isinstance(argument, Mapping) and not argument
 
 
 @contextmanager
-def intercepted(handlers: dict[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+def intercepted(handlers: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
     """Within the block, calling a module calls `handler(its own forward, *arguments)` instead."""
     with ExitStack() as undo:
         for module, handler in handlers.items():

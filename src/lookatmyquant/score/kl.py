@@ -1,19 +1,26 @@
-"""The one scorer: every file is decoded into a float32 transformers model and compared with the original."""
+"""The one scorer: every file's weights go into the same float32 model, a layer at a time, beside the original's."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..errors import InputError
-from ..formats.read import FileWeights
-from ..model.source import HEAD, Source
-from ..model.stack import Stack
+from ..machine.journal import Journal, scratch
+from ..machine.resources import Machine
+from ..model.flow import Flow
+from ..model.source import Source
+from ..model.stack import ENTRY, Batch, Held, Stack, Weights, batched, empty_stack
+from ..model.trace import trace
 from ..progress import track
 from .values import Score
+
+HEAD_ROWS = 4096  # of the vocabulary at a time
 
 
 @dataclass(frozen=True)
@@ -40,52 +47,82 @@ def summary(windows: Sequence[Positions]) -> Score:
     )
 
 
+@dataclass(frozen=True)
+class _Part:
+    """What some of the vocabulary says about each token. Pairs are [2, tokens]: the original's and the file's."""
+
+    total: Tensor  # pair: log Σ exp(logit)
+    gap: Tensor  # [tokens]: the mean of their logits' difference, under the original's probabilities
+    top: Tensor  # pair: the largest logit
+    best: Tensor  # pair: its token
+    label: Tensor  # pair: the logit of the next token, or 0 if that is in another part
+
+    def __add__(self, other: "_Part") -> "_Part":
+        total, later = torch.logaddexp(self.total, other.total), other.top > self.top
+        gap = sum(part.gap * (part.total[0] - total[0]).exp() for part in (self, other))
+        top, best = other.top.where(later, self.top), other.best.where(later, self.best)
+        return _Part(total, torch.as_tensor(gap), top, best, self.label + other.label)
+
+
 class Scorer:
-    """Keeps the original's last hidden states, not its logits, so memory does not grow with windows × vocabulary."""
+    """Keeps the original's last hidden states on disk. Logits exist for only one batch and part of the vocabulary."""
 
-    def __init__(self, source: Source, texts: Mapping[str, Tensor]) -> None:
-        self._source, self._texts = source, texts
-        self._original = Stack(source.load(torch.float32))
-        self._hidden = self._last_states(self._original, "Running the original")
-        self._original.layers.to("meta")  # only its head is needed from here on
+    def __init__(self, source: Source, texts: Mapping[str, Tensor], machine: Machine, journal: Journal) -> None:
+        self._source, self._machine, self._journal = source, machine, journal
+        self._batches = [(name, tokens) for name, text in texts.items() for tokens in batched(text)]
+        self._stack = empty_stack(source.config, torch.float32, machine.device)
+        trace(self._stack)
+        self._original = self._flow("original", self._stack, source)
 
-    def compare(self, stack: Stack) -> dict[str, list[Positions]]:
-        """For each text, the results of each window."""
-        hidden = self._last_states(stack, "Running the file")
-        results: dict[str, list[Positions]] = {name: [] for name in self._texts}
-        for name, i in track([(name, i) for name, text in self._texts.items() for i in range(len(text))], "Comparing"):
-            results[name].append(self._window(stack, self._texts[name][i], self._hidden[name][i], hidden[name][i]))
+    def compare(self, weights: Weights, stack: Stack | None = None) -> dict[str, list[Positions]]:
+        """For each text, the results of each window. Give a `stack` if the file's model differs from the original."""
+        stacks, head = (self._stack, stack or self._stack), self._stack.head
+        flow = self._flow("file", stacks[1], weights)
+        parts: dict[int, _Part] = {}
+        for start in track(range(0, self._source.config.vocab_size, HEAD_ROWS), "Comparing"):
+            rows = slice(start, min(start + HEAD_ROWS, self._source.config.vocab_size))
+            held = [s.placed(s.read(w, s.head, rows)) for s, w in zip(stacks, (self._source, weights), strict=True)]
+            items = zip(self._original.entering(head), flow.entering(stacks[1].head), flow.tokens, strict=True)
+            for i, part in enumerate(self._machine.map(partial(_compared, stacks, held, start), items)):
+                parts[i] = parts[i] + part if start else part
+        self._journal.finish("compared", drop=[flow.series(stacks[1].head)])
+        results: dict[str, list[Positions]] = {name: [] for name, _ in self._batches}
+        for (name, tokens), part in zip(self._batches, parts.values(), strict=True):
+            results[name] += self._positions(part, tokens.shape[1])
         return results
 
-    def _last_states(self, stack: Stack, label: str) -> dict[str, list[Tensor]]:
-        states: dict[str, list[Tensor]] = {name: [] for name in self._texts}
-        for name, batch in track([(name, b) for name, text in self._texts.items() for b in stack.enter(text)], label):
-            for layer in range(len(stack.layers)):
-                batch = stack.run(layer, batch)
-            states[name] += batch.hidden.unbind()
-        return states
+    def _flow(self, name: str, stack: Stack, weights: Weights) -> Flow:
+        flow = Flow(name, stack, self._journal, [tokens for _, tokens in self._batches])
+        for step in track(range(ENTRY, stack.head), f"Running the {name}"):
+            flow.pass_through(step, weights, self._machine.map)
+            self._journal.finish(flow.series(step), drop=[flow.series(step)])
+        return flow
 
-    def _window(self, stack: Stack, tokens: Tensor, original: Tensor, hidden: Tensor) -> Positions:
-        chunks = self._original.chunks(original)
-        sizes = [len(chunk) for chunk in chunks]
-        parts = []
-        for theirs, ours, labels in zip(chunks, hidden.split(sizes), tokens.roll(-1).long().split(sizes), strict=True):
-            p, q = self._original.logits(theirs).log_softmax(-1), stack.logits(ours).log_softmax(-1)
-            losses = [-side.take_along_dim(labels[:, None], 1)[:, 0] for side in (p, q)]
-            agree = p.max(-1).indices == q.max(-1).indices
-            parts.append(torch.stack([q.neg_().add_(p).mul_(p.exp_()).sum(-1), agree, *losses]))
-        rows = torch.cat(parts, 1)
-        if not rows.isfinite().all():
-            culprit = "The file" if rows[2].isfinite().all() else self._source.name
+    def _positions(self, part: _Part, length: int) -> list[Positions]:
+        kl, losses = part.gap - part.total[0] + part.total[1], part.total - part.label
+        if not (kl.isfinite().all() and losses.isfinite().all()):
+            culprit = "The file" if losses[0].isfinite().all() else self._source.name
             raise InputError(f"{culprit} gives NaN or infinity when it runs, so it has no KL. Use an undamaged copy.")
-        return Positions(rows[0], rows[1], rows[2:, :-1])
+        windows = kl.split(length), (part.best[0] == part.best[1]).split(length), losses.split(length, 1)
+        return [Positions(kl, agree, losses[:, :-1]) for kl, agree, losses in zip(*windows, strict=True)]
 
 
-def with_weights(source: Source, weights: FileWeights) -> Stack:
-    """The source's architecture holding a file's weights, which may give a tied model a head of its own."""
-    state = {name: weights.tensor(name) for name in [*source.shapes, HEAD]}
-    head = state.pop(HEAD) if HEAD in state and HEAD not in source.shapes else None
-    model = source.load(torch.float32, state)
-    if head is not None:
-        model.get_output_embeddings().weight = nn.Parameter(head, requires_grad=False)
-    return Stack(model)
+@contextmanager
+def scoring(source: Source, texts: Mapping[str, Tensor], machine: Machine) -> Iterator[Scorer]:
+    with scratch() as journal:
+        yield Scorer(source, texts, machine, journal)
+
+
+def _compared(stacks: Sequence[Stack], held: Sequence[Held], start: int, item: tuple[Batch, Batch, Tensor]) -> _Part:
+    logits = []
+    for stack, weights, batch in zip(stacks, held, item[:2], strict=True):
+        with stack.substituted(weights):
+            logits.append(stack.run(stack.head, batch).hidden)
+    labels = item[2].roll(-1, 1).view(-1, 1).to(logits[0].device) - start
+    inside = labels.clamp(0, logits[0].shape[1] - 1)
+    gaps, sides = logits[0] - logits[1], []
+    for side in logits:
+        label, top = side.take_along_dim(inside, 1).where(inside == labels, 0)[:, 0], side.max(1)
+        sides.append(torch.stack([side.sub_(top.values[:, None]).exp_().sum(1), top.values, top.indices, label]))
+    mass, top, best, label = torch.stack(sides, 1).cpu().double()
+    return _Part(mass.log() + top, gaps.mul_(logits[0]).sum(1).cpu() / mass[0], top, best + start, label)

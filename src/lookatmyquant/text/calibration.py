@@ -67,24 +67,28 @@ def _spread(length: int, count: int) -> Tensor:
     return ((torch.arange(count) + 0.5) * length / count).long()
 
 
-def _tokens(path: Path, tokenizer: PreTrainedTokenizerFast, enough: int, generator: torch.Generator) -> list[int]:
-    """A file's documents in random order, up to `enough` tokens."""
+def read_documents(path: Path) -> list[str | list[Message]]:
     text = read_text(path, MAX_BYTES)
     if not text.strip():
         raise InputError(f"The calibration file {path} is empty. Give text, or leave out --calibration.")
     records: list[str | list[Message]] = [text.strip()]
     if path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
         records = [_record(line, f"{path}, line {n}") for n, line in enumerate(text.split("\n"), 1) if line.strip()]
-    documents = [document for record in records for document in _excerpts(record)]
-    tokens: list[int] = []
+    return [document for record in records for document in _excerpts(record)]
+
+
+def document_tokens(tokenizer: PreTrainedTokenizerFast, document: str | list[Message], path: Path) -> list[int]:
+    try:
+        return text_tokens(tokenizer, document) if isinstance(document, str) else chat_tokens(tokenizer, document)
+    except TemplateError as error:
+        raise InputError(f"The model's chat template refuses a chat in {path}: {error}. Correct it.") from error
+
+
+def _tokens(path: Path, tokenizer: PreTrainedTokenizerFast, enough: int, generator: torch.Generator) -> list[int]:
+    """A file's documents in random order, up to `enough` tokens."""
+    documents, tokens = read_documents(path), []
     for index in torch.randperm(len(documents), generator=generator).tolist():
-        document = documents[index]
-        try:
-            tokens += (
-                text_tokens(tokenizer, document) if isinstance(document, str) else chat_tokens(tokenizer, document)
-            )
-        except TemplateError as error:
-            raise InputError(f"The model's chat template refuses a chat in {path}: {error}. Correct it.") from error
+        tokens += document_tokens(tokenizer, documents[index], path)
         if len(tokens) >= enough:
             break
     return tokens

@@ -1,12 +1,16 @@
 """Text and chats as tokens, the way that the model expects to see them."""
 
 from collections.abc import Sequence
+from typing import TypeVar
 
 import torch
 from jinja2 import TemplateError
 from torch import Tensor
 from transformers import PreTrainedTokenizerFast
 
+from ..model.source import Source
+
+Item = TypeVar("Item")
 Message = dict[str, str]
 
 TODAY = "01 Jan 2025"  # Llama 3.2 writes the date into every chat, and one seed must give one file on any day
@@ -36,6 +40,17 @@ def chat_tokens(tokenizer: PreTrainedTokenizerFast, messages: Sequence[Message],
     if tokens in ([], first):
         raise TemplateError("it gives no text")
     return tokens[len(first) :] if tokens[: len(first)] == first else tokens
+
+
+def window_length(source: Source, wanted: int) -> int:
+    """No window is longer than the model's context."""
+    return min(wanted, getattr(source.config, "max_position_embeddings", None) or wanted)
+
+
+def mixed(kinds: Sequence[Sequence[Item]]) -> list[Item]:
+    """All the items, in an order that spreads each kind evenly."""
+    placed = [((i + 0.5) / len(kind), item) for kind in kinds for i, item in enumerate(kind)]
+    return [item for _, item in sorted(placed, key=lambda pair: pair[0])]
 
 
 def cut_windows(tokenizer: PreTrainedTokenizerFast, tokens: list[int], length: int) -> Tensor:

@@ -7,16 +7,21 @@ from typing import Any
 import torch
 from jinja2 import TemplateError
 from torch import Tensor
-from transformers import Cache, DynamicLayer, PreTrainedTokenizerFast
+from transformers import Cache, DynamicCache, DynamicLayer, PreTrainedTokenizerFast
 
 from ..errors import InputError
+from ..machine.resources import PROGRAM_BYTES, Machine
+from ..model.attention import uses_fast_attention
+from ..model.loading import quiet
 from ..model.source import Source
-from ..model.stack import Stack, fastest_dtype
+from ..model.stack import Stack, empty_stack
+from ..model.trace import cache_bytes
 from ..progress import track
 from . import prompts
-from .tokens import chat_tokens, first_tokens, text_tokens
+from .tokens import chat_tokens, first_tokens, mixed, text_tokens, window_length
 
 CACHE_BYTES = 2**31  # for the keys and values of the windows that are written together
+FEWEST_AT_ONCE, MOST_AT_ONCE = 16, 512  # windows; with fewer, writing would take longer than all else
 PAGE = 32  # positions
 
 
@@ -30,39 +35,55 @@ def openings(tokenizer: PreTrainedTokenizerFast) -> list[list[int]]:
             f"The model cannot write its own text, because its chat template fails on a plain question: {error}. "
             "Correct the template, or give a text file with --calibration (--text for eval)."
         ) from error
-    placed = [((i + 0.5) / len(kind), tokens) for kind in kinds for i, tokens in enumerate(kind)]
-    return [tokens for _, tokens in sorted(placed)]
+    return mixed(kinds)
 
 
-def write_windows(source: Source, count: int, length: int, seed: int) -> Tensor:
+def windows_at_once(source: Source, length: int, machine: Machine) -> int:
+    """How many windows fit beside the whole model, which writing reads for every token. 0 if too few do."""
+    size = machine.dtype.itemsize
+    cache = cache_bytes(empty_stack(source.config, machine.dtype), window_length(source, length))
+    room = machine.device_memory() - PROGRAM_BYTES - size * source.parameters
+    together = max(FEWEST_AT_ONCE, CACHE_BYTES // max(cache, 1))
+    together = min(together, MOST_AT_ONCE)
+    # Halving keeps the number, and so the text, the same from run to run while free memory wavers.
+    while together >= FEWEST_AT_ONCE and together * (2 * cache + 12 * source.config.vocab_size) > room:
+        together //= 2
+    return together if together >= FEWEST_AT_ONCE else 0
+
+
+def write_windows(source: Source, count: int, length: int, seed: int, machine: Machine, together: int) -> Tensor:
     """[count, length] tokens, sampled at temperature 1. A window whose text ends starts its prompt again."""
     seeds, generator = openings(source.tokenizer), torch.Generator().manual_seed(seed)
-    model, config = Stack(source.load(fastest_dtype())).model, source.config
-    width = config.hidden_size * config.num_key_value_heads // config.num_attention_heads
-    together = max(1, CACHE_BYTES // (2 * config.num_hidden_layers * width * length * model.dtype.itemsize))
+    stack = empty_stack(source.config, machine.dtype, machine.device)
+    held = {name: stack.placed({name: source.tensor(name)})[name] for name in source.shapes}
+    held.setdefault(stack.head_weight, next(iter(held.values())))
     groups = torch.arange(count).tensor_split(-(-count // together))
-    writers = [_write(source, model, [seeds[row % len(seeds)] for row in rows], generator) for rows in groups]
+    writers = [_write(source, stack, [seeds[row % len(seeds)] for row in rows], generator) for rows in groups]
     windows = torch.empty(count, length, dtype=torch.long)
-    for position in track(range(len(groups) * length), "Writing text"):
-        group, column = divmod(position, length)
-        windows[groups[group], column] = next(writers[group])
-        if column == length - 1:
-            writers[group].close()  # frees its cache
+    with quiet(), stack.substituted(held), torch.no_grad():
+        for position in track(range(len(groups) * length), "Writing text"):
+            group, column = divmod(position, length)
+            windows[groups[group], column] = next(writers[group])
+            if column == length - 1:
+                writers[group].close()  # frees its cache
     return windows
 
 
 def _write(
-    source: Source, model: Any, seeds: list[list[int]], generator: torch.Generator
+    source: Source, stack: Stack, seeds: list[list[int]], generator: torch.Generator
 ) -> Generator[Tensor, None, None]:
     """The next token of each window, for as long as it is asked."""
     queues = [first_tokens(source.tokenizer) + seed for seed in seeds]
-    cache = Cache(layers=[_Paged() for _ in range(source.config.num_hidden_layers)])
+    cache: Cache = DynamicCache(config=stack.model.config)
+    paged = uses_fast_attention(stack.model) and all(type(layer) is DynamicLayer for layer in cache.layers)
+    cache = Cache(layers=[_Paged() for _ in cache.layers]) if paged else cache
     for length in itertools.count(1):
         tokens = torch.tensor([queue.pop(0) for queue in queues])
         yield tokens
-        filled = torch.arange(length + -length % PAGE).view(1, 1, 1, -1) < length
-        logits = model(tokens[:, None], cache=cache, attention_mask=filled).logits[:, 0, : len(source.tokenizer)]
-        for seed, queue, token in zip(seeds, queues, _sample(logits, generator).tolist(), strict=True):
+        filled = torch.arange(length + -length % PAGE, device=stack.device).view(1, 1, 1, -1) < length
+        output = stack.model(tokens[:, None].to(stack.device), cache=cache, attention_mask=filled if paged else None)
+        drawn = _sample(output.logits[:, 0, : len(source.tokenizer)], generator)
+        for seed, queue, token in zip(seeds, queues, drawn.tolist(), strict=True):
             if not queue:
                 queue += [token, *seed] if token in source.stop_tokens else [token]
 
@@ -70,7 +91,7 @@ def _write(
 def _sample(logits: Tensor, generator: torch.Generator) -> Tensor:
     """One token for each row, from one random number a row: torch.multinomial draws one for every entry."""
     totals = logits.softmax(-1, dtype=torch.float32).cumsum_(-1)
-    draws = torch.rand(len(totals), 1, generator=generator) * totals[:, -1:]
+    draws = torch.rand(len(totals), 1, generator=generator).to(totals) * totals[:, -1:]
     return torch.searchsorted(totals, draws, right=True)[:, 0].clamp(max=totals.shape[1] - 1)
 
 

@@ -1,0 +1,131 @@
+"""What a verb will take in memory, disk and time, worked out from the model's shapes before any weight is read."""
+
+import math
+import time
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+
+from ..codes.matmul import linear
+from ..effort import Settings
+from ..machine.cache import cache_folder
+from ..machine.journal import bytes_kept
+from ..machine.resources import PROGRAM_BYTES, Machine, check_disk, gigabytes
+from ..measuring.subject import Subject
+from ..model.source import Source
+from ..model.stack import BATCH_TOKENS, ENTRY, FEWEST_LOGIT_TOKENS, Stack
+from ..progress import say
+
+# Fitted to the runs in docs/benchmarks.md.
+PASS_SHARE = 0.6  # of the speed of one large product, that a pass through the model reaches
+WRITING_SHARE = 0.2
+ENCODED_A_SECOND = 8e6  # weights, on one thread
+ENCODING_BYTES = 400 * 2**20  # for one block of rows, or one batch's logits
+
+
+@dataclass(frozen=True)
+class Needs:
+    memory: int
+    work: int  # bytes in the cache
+    output: int = 0
+    seconds: float = 0
+
+    def check(self, machine: Machine, output: Path | None = None) -> None:
+        machine.check_memory(self.memory)
+        work = cache_folder("work")
+        check_disk([(work, max(0, self.work - bytes_kept())), *([(output.parent, self.output)] if output else [])])
+
+    def announce(self) -> None:
+        clock = timedelta(seconds=round(self.seconds))
+        say(f"Estimate: {clock}, {gigabytes(self.memory)} of memory, {gigabytes(self.work + self.output)} of disk.")
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Multiplications a second."""
+
+    passes: float
+    float32: float
+    threads: int
+
+    @classmethod
+    def measured(cls, machine: Machine) -> "Rates":
+        def rate(dtype: torch.dtype) -> float:
+            size, times = 1024 if machine.device.type == "cpu" else 4096, []
+            x = torch.ones(size, size, dtype=dtype, device=machine.device)
+            for _ in range(6):
+                start = time.perf_counter()
+                linear(x, x)[0, 0].item()
+                times.append(time.perf_counter() - start)
+            return len(x) ** 3 / min(times)
+
+        return cls(rate(machine.dtype), rate(torch.float32), torch.get_num_threads())
+
+
+def scoring_needs(source: Source, stack: Stack, tokens: int) -> Needs:
+    layer = max(_step_weights(source, stack).values())
+    side = sum(source.shapes[name][1] for name in stack.tables[1:])  # what per-layer tables feed the layers
+    memory = PROGRAM_BYTES + ENCODING_BYTES + 8 * layer + 200 * tokens
+    return Needs(memory, 4 * tokens * (4 * _width(source) + 2 * side))
+
+
+def compiling_needs(
+    subject: Subject, settings: Settings, tokens: int, file_bytes: int | None, measuring: bool, writing: bool = False
+) -> Needs:
+    """For measuring, for building a file of `file_bytes`, or for both. `tokens` is all the calibration text."""
+    source, stack, size = subject.source, subject.stack, subject.stack.dtype.itemsize
+    held_out = tokens * settings.check_windows // (settings.fit_windows + settings.check_windows)
+    checking, weights, memory = scoring_needs(source, stack, held_out), _step_weights(source, stack), []
+    for step, groups in subject.pieces.groups.items():
+        widths = [(group.pieces[0].width, max(1, group.stage.routed)) for group in groups] if tokens else []
+        statistics = 4 * sum(w * w for w, _ in widths) + 11 * max((w * w for w, _ in widths), default=0)
+        statistics += size * sum(w * uses * (2 * held_out + 8 * BATCH_TOKENS) for w, uses in widths)
+        statistics += size * tokens * sum(group.pieces[0].width * group.stage.routed for group in groups)
+        if step == stack.head:
+            vocabulary = source.config.vocab_size
+            held = measuring * (2 * vocabulary * _width(source) + 6 * size * FEWEST_LOGIT_TOKENS * vocabulary)
+        else:
+            held = (2 * size + 2 * (size > 2)) * weights[step]
+        if step == ENTRY:  # the rows that the text looks up, and their gradients
+            held += 2 * size * (tokens // 3 + 2 * held_out) * sum(source.shapes[name][1] for name in stack.tables)
+        memory.append(PROGRAM_BYTES + ENCODING_BYTES + statistics + held)
+    states = size * tokens * (_width(source) + sum(source.shapes[name][1] for name in stack.tables[1:]) // stack.head)
+    work = max(measuring * states * (stack.head + 3), 8 * states + (file_bytes or 0) + checking.work)
+    seconds = compiling_seconds(subject, settings, tokens, Rates.measured(subject.machine), writing)
+    total = seconds[0] * measuring + seconds[1] * bool(file_bytes)
+    return Needs(max(*memory, checking.memory), work, file_bytes or 0, total)
+
+
+def compiling_seconds(
+    subject: Subject, settings: Settings, tokens: int, rates: Rates, writing: bool
+) -> tuple[float, float]:
+    """Of measuring and of building, from the multiplications in each."""
+    shapes = {tensor.name: tensor.shape for tensor in subject.pieces.layout.pieces}
+    layers = head = moments = factors = feedback = sampled = 0.0
+    for step, groups in subject.pieces.groups.items():
+        for group in groups:
+            width, uses = group.pieces[0].width, max(1, group.stage.routed)
+            active = uses * width * sum(len(piece.rows) for piece in group.pieces)
+            layers, head = (layers, active) if step == subject.stack.head else (layers + active, head)
+            experts = shapes[group.pieces[0].name][0] if group.stage.routed else 1
+            moments += uses * width**2 / 2
+            factors += width**3 / 3 * bool(tokens) * experts
+            feedback += 2 * width * bool(tokens) * sum(math.prod(shapes[piece.name]) for piece in group.pieces)
+            sampled += 16 * settings.sample_rows * width * len(group.pieces) * min(experts, 6)
+    passes, float32 = PASS_SHARE * rates.passes, PASS_SHARE * rates.float32
+    encoded = ENCODED_A_SECOND * rates.threads * (96 / settings.tries) ** 0.5
+    measuring = tokens * (3 * layers + 2 * head + moments) / passes + 3 * factors / float32 + 2 * sampled / encoded
+    measuring += writing * tokens * (layers + head) / (WRITING_SHARE * rates.passes)
+    building = tokens * (2.8 * layers + 2 * moments) / passes + sum(map(math.prod, shapes.values())) / encoded
+    return measuring, building + (factors + feedback + max(tokens / 4, 1500) * (layers + head)) / float32
+
+
+def _width(source: Source) -> int:
+    return next(iter(source.shapes.values()))[1]
+
+
+def _step_weights(source: Source, stack: Stack) -> dict[int, int]:
+    """Without the tables and the head."""
+    return {step: sum(math.prod(source.shapes[n]) for n in stack.names(step)) for step in range(ENTRY, stack.head)}

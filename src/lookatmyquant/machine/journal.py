@@ -1,0 +1,176 @@
+"""Work in progress, kept on disk: it takes no memory there, and a run that is killed can go on from its last step."""
+
+import json
+import os
+import shutil
+import tempfile
+import threading
+import time
+import zipfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock, Timeout
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from ..errors import InputError
+from ..progress import say
+from .cache import cache_folder, cache_key
+
+KEPT_SECONDS = 7 * 24 * 3600  # for work that nobody comes back to
+SYNC_SECONDS = 20  # a step that took longer is worth waiting for the disk, so that it outlasts a power cut
+
+
+class DiskError(InputError):
+    """The work so far is sound, and is kept."""
+
+
+class Journal:
+    """Named series of records. A record is any nest of tensors, numbers, strings, lists, tuples and dicts."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._log = folder, folder / "log"
+        self._steps: set[str] = set()
+        self._files: dict[str, set[int]] = {}  # by series
+        self._fresh: list[tuple[str, int]] = []  # written since the last step finished
+        self._lock, self._since = threading.Lock(), time.monotonic()
+
+    def put(self, series: str, index: int, record: Any) -> None:
+        path = self._path(series, index)
+        with self._disk():
+            with (partial := path.with_name(path.name + ".partial")).open("wb") as file:
+                torch.save(tree_map_only(Tensor, _compact, record), file)
+            partial.replace(path)
+        with self._lock:
+            self._fresh.append((series, index))
+
+    def get(self, series: str, index: int, device: torch.device | str = "cpu") -> Any:
+        with self._disk():
+            return torch.load(self._path(series, index), map_location=device, weights_only=True)
+
+    def has(self, series: str, index: int) -> bool:
+        return self._path(series, index).exists()
+
+    def series(self, series: str) -> Iterator[Any]:
+        """All records that finished steps have left in it."""
+        return (self.get(series, index) for index in sorted(self._files.get(series, ())))
+
+    def finished(self, step: str) -> bool:
+        return step in self._steps
+
+    def finish(self, step: str, drop: Iterable[str] = ()) -> None:
+        """Keep what has been written, and delete the series that no later step reads."""
+        with self._lock:
+            made, self._fresh = self._fresh, []
+        entry = {"step": step, "made": made, "drop": list(drop)}
+        with self._disk():
+            for name in made if time.monotonic() - self._since > SYNC_SECONDS else ():
+                with self._path(*name).open("r+b") as file:
+                    os.fsync(file.fileno())
+            with self._log.open("a", encoding="utf-8") as log:
+                log.write(json.dumps(entry) + "\n")
+            for path in self._apply(entry):
+                path.unlink()
+        self._since = time.monotonic()
+
+    def recover(self) -> None:
+        """Take up what an earlier run finished, if all of it is sound, and delete the rest."""
+        try:
+            for line in self._log.read_text(encoding="utf-8").splitlines() if self._log.exists() else ():
+                self._apply(json.loads(line))
+            kept = {self._path(series, index) for series, indices in self._files.items() for index in indices}
+            for path in kept:
+                with zipfile.ZipFile(path) as record:
+                    if record.testzip():
+                        raise ValueError(path)
+        except (OSError, ValueError, EOFError, NotImplementedError, zipfile.BadZipFile):
+            say("The work that an earlier run left is damaged, so this one starts from the beginning.")
+            self._steps, self._files, kept = set(), {}, set()
+        if self._steps:
+            say("Carrying on from where an earlier run stopped.")
+            kept.add(self._log)
+        for path in set(self._folder.iterdir()) - kept:
+            path.unlink()
+
+    def _apply(self, entry: dict[str, Any]) -> list[Path]:
+        self._steps.add(entry["step"])
+        for series, index in entry["made"]:
+            self._files.setdefault(series, set()).add(index)
+        return [self._path(series, index) for series in entry["drop"] for index in self._files.pop(series, ())]
+
+    def _path(self, series: str, index: int) -> Path:
+        return self._folder / f"{series}.{index}"
+
+    @contextmanager
+    def _disk(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, RuntimeError) as error:  # torch reports a failed write as its own error
+            reason = next((e.strerror for e in (error, error.__context__) if isinstance(e, OSError)), error)
+            raise DiskError(
+                f"Cannot keep work in {self._folder.parent}: {reason}. Free some disk space and run the same command "
+                "again, or set LAMQ_CACHE to another folder."
+            ) from error
+
+
+@contextmanager
+def resumable(*inputs: object) -> Iterator[Journal]:
+    """The journal of the work that `inputs` define. It is deleted when the work is done or is refused."""
+    folder = _work_folder() / cache_key(*inputs)
+    lock = FileLock(folder.with_suffix(".lock"))
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        say("Waiting for another run that is doing the same work.")
+        lock.acquire()
+    try:
+        folder.mkdir(exist_ok=True)
+        journal = Journal(folder)
+        journal.recover()
+        yield journal
+    except InputError as error:
+        if not isinstance(error, DiskError) and not isinstance(error.__cause__, OSError):
+            shutil.rmtree(folder)
+        raise
+    else:
+        shutil.rmtree(folder)
+    finally:
+        lock.release()
+
+
+@contextmanager
+def scratch() -> Iterator[Journal]:
+    """A journal that no later run takes up."""
+    with tempfile.TemporaryDirectory(dir=_work_folder()) as folder:
+        yield Journal(Path(folder))
+
+
+def bytes_kept() -> int:
+    """The most that any one stopped run has left, which it will not need to find again when it carries on."""
+
+    def size(folder: Path) -> int:
+        with suppress(OSError):  # a run that is still going may delete a file
+            return sum(path.stat().st_size for path in folder.iterdir())
+        return 0
+
+    return max((size(log.parent) for log in _work_folder().glob("*/log")), default=0)
+
+
+def _work_folder() -> Path:
+    folder = cache_folder("work")
+    for path in folder.iterdir():
+        with suppress(OSError):  # another run may be clearing it too
+            if time.time() - path.stat().st_mtime > KEPT_SECONDS:
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+    return folder
+
+
+def _compact(tensor: Tensor) -> Tensor:
+    """torch would save all of the tensor that a view is of."""
+    if tensor.untyped_storage().nbytes() <= tensor.nbytes:
+        return tensor
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)

@@ -1,0 +1,31 @@
+"""A model made ready for measuring and building, before any of its weights are read."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from ..formats.contents import gguf_contents
+from ..formats.pieces import Pieces, gguf_pieces
+from ..machine.resources import Machine
+from ..model.source import Source
+from ..model.stack import Stack, empty_stack
+from ..model.trace import trace
+
+
+@dataclass(frozen=True)
+class Subject:
+    source: Source
+    machine: Machine
+    stack: Stack
+    pieces: Pieces
+
+    @classmethod
+    def of(cls, source: Source, machine: Machine) -> Self:
+        gguf_contents(source)  # a family that cannot be written is the clearest refusal
+        stack = empty_stack(source.config, machine.dtype, machine.device)
+        return cls(source, machine, stack, gguf_pieces(source, trace(stack)))
+
+    @property
+    def key(self) -> list[object]:
+        """All that a cached result depends on here."""
+        pieces = [tensor.name for tensor in self.pieces.layout.pieces]
+        return [self.source.fingerprint, pieces, self.stack.device.type, str(self.stack.dtype)]

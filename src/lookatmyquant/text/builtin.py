@@ -1,0 +1,32 @@
+"""Text that ships with the package, written for it by a language model, for when a model cannot write its own."""
+
+import random
+from collections.abc import Iterator
+from pathlib import Path
+
+from torch import Tensor
+
+from ..model.source import Source
+from .calibration import document_tokens, read_documents
+from .tokens import cut_windows, mixed, window_length
+
+FOLDER = Path(__file__).with_name("texts")
+KEPT_BACK = 10  # one record in this many is only ever scored on
+
+
+def builtin_windows(source: Source, count: int, length: int, seed: int | None = None) -> Tensor:
+    """Up to `count` windows with every kind of text in its share: for calibration given a seed, or else for scoring."""
+    length, tokens = window_length(source, length), []
+    for document in _documents(source, seed):
+        tokens += document[:length]  # or a script that takes many tokens would crowd out the rest
+        if len(tokens) >= count * length:
+            break
+    return cut_windows(source.tokenizer, tokens, length)[:count]
+
+
+def _documents(source: Source, seed: int | None) -> Iterator[list[int]]:
+    kinds = []
+    for path in sorted(FOLDER.glob("*.jsonl")):
+        documents = [d for i, d in enumerate(read_documents(path)) if (i % KEPT_BACK == 0) == (seed is None)]
+        kinds.append([(path, document) for document in random.Random(seed or 0).sample(documents, len(documents))])
+    return (document_tokens(source.tokenizer, document, path) for path, document in mixed(kinds))

@@ -1,0 +1,136 @@
+"""Resuming, bounded memory and Ray."""
+
+import os
+import signal
+import subprocess
+import sys
+from collections import Counter
+
+import psutil
+import pytest
+import torch
+from support.families import save_family
+
+import lookatmyquant
+from lookatmyquant import InputError, progress
+from lookatmyquant.machine import resources
+from lookatmyquant.machine.journal import Journal
+from lookatmyquant.model.source import Source, open_source
+from lookatmyquant.model.stored import Stored
+
+
+@pytest.fixture
+def fresh_cache(tmp_path, monkeypatch):
+    return lambda name: monkeypatch.setenv("LAMQ_CACHE", str(tmp_path / name))
+
+
+@pytest.mark.parametrize("family", ["gemma4", "qwen3_moe"])
+def test_a_run_stopped_in_every_step_gives_the_same_bytes(family, tmp_path, text, fresh_cache, monkeypatch):
+    model = save_family(tmp_path / "model", family)
+    fresh_cache("straight")
+    lookatmyquant.compile(model, tmp_path / "a.gguf", bpw=5, calibration=text, effort="fast")
+    fresh_cache("stopped")
+    real, finished, stops = Journal.finish, Counter(), []
+
+    def finish(self, step, drop=()):
+        if step.startswith(("forward", "backward", "step")):
+            if step not in stops:  # its records are written, but it is not yet marked as done
+                stops.append(step)
+                raise KeyboardInterrupt
+            finished[step] += 1
+        real(self, step, drop)
+
+    monkeypatch.setattr(Journal, "finish", finish)
+    while not (tmp_path / "b.gguf").exists():
+        try:
+            lookatmyquant.compile(model, tmp_path / "b.gguf", bpw=5, calibration=text, effort="fast")
+        except KeyboardInterrupt:
+            continue
+    assert len(stops) == 3 * open_source(model).config.num_hidden_layers + 5 and set(finished.values()) == {1}
+    assert (tmp_path / "a.gguf").read_bytes() == (tmp_path / "b.gguf").read_bytes()
+    assert not list(tmp_path.glob("stopped/work/*/*"))
+
+
+def test_a_killed_build_carries_on(tiny_profile, tmp_path, capsys):
+    lookatmyquant.plan(tiny_profile, tmp_path / "plan.json", bpw=5)
+    lookatmyquant.build(tmp_path / "plan.json", tmp_path / "a.gguf")
+    program = (
+        "import os, lookatmyquant; from lookatmyquant.machine.journal import Journal; real = Journal.put\n"
+        "Journal.put = lambda self, series, *rest: os._exit(9) if series == 'pieces1' else real(self, series, *rest)\n"
+        "lookatmyquant.build('plan.json', 'b.gguf')"
+    )
+    assert subprocess.run([sys.executable, "-c", program], cwd=tmp_path).returncode == 9
+    with progress.shown():
+        lookatmyquant.build(tmp_path / "plan.json", tmp_path / "b.gguf")
+    assert "Carrying on" in capsys.readouterr().err
+    assert (tmp_path / "a.gguf").read_bytes() == (tmp_path / "b.gguf").read_bytes()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a.gguf", "b.gguf", "plan.json"]
+
+
+def test_a_model_that_does_not_fit_is_read_at_most_six_times(tmp_path, fresh_cache, monkeypatch, capsys):
+    model, read, real = save_family(tmp_path / "model", "llama", vocab_size=4096), [], Stored.read
+    fresh_cache("cache")
+    monkeypatch.setattr("lookatmyquant.text.writing.PROGRAM_BYTES", 10**15)
+    monkeypatch.setattr(Stored, "read", lambda *arguments: read.append((t := real(*arguments)).nbytes) or t)
+    monkeypatch.setattr(Source, "load", None)
+    with progress.shown():
+        built = lookatmyquant.compile(model, tmp_path / "a.gguf", bpw=5, effort="fast", max_memory="2GB")
+    said = capsys.readouterr().err
+    assert said.startswith("Estimate: ") and "Using the built-in text" in said
+    assert 4 < sum(read) / (model / "model.safetensors").stat().st_size <= 6
+    [file] = lookatmyquant.eval(model, built.path, windows=2).files
+    assert list(file.texts) == ["built in"] and file.kl == pytest.approx(built.measured_kl, rel=0.3)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"max_memory": "200 MB"}, "needs about .* GB of memory, and --max-memory allows 0.2 GB"),
+        ({"max_memory": "lots"}, "not a size"),
+        ({"device": "tpu"}, "not a device"),
+        ({"device": "mps" if not torch.backends.mps.is_available() else "cuda"}, "finds no .* device"),
+        ({"ray": " "}, "needs an address"),
+        ({}, "needs about .* on the disk of"),
+    ],
+)
+def test_what_the_machine_cannot_do_is_refused_before_any_weight_is_read(
+    options, message, tiny_model, tiny_profile, tmp_path, monkeypatch
+):
+    file, plan = lookatmyquant.convert(tiny_model, tmp_path / "a.gguf").path, lookatmyquant.plan(tiny_profile, bpw=5)
+    usage = resources.shutil.disk_usage(tmp_path)._replace(free=1000)
+    monkeypatch.setattr(resources.shutil, "disk_usage", lambda _: usage)
+    monkeypatch.setattr(Stored, "read", None)
+    for verb, arguments in {"measure": [tiny_model], "build": [plan, file], "eval": [tiny_model, file]}.items():
+        with pytest.raises(InputError, match=message):
+            getattr(lookatmyquant, verb)(*arguments, **options)
+
+
+def test_two_ray_workers_give_the_same_plan_and_file_though_one_is_killed(tmp_path, text, fresh_cache, monkeypatch):
+    import ray
+
+    model, options = save_family(tmp_path / "model", "gemma4_moe"), {"calibration": text, "effort": "fast"}
+    fresh_cache("alone")
+    alone = lookatmyquant.compile(model, tmp_path / "a.gguf", bpw=5, **options)
+    profile = lookatmyquant.measure(model, **options)
+    fresh_cache("spread")
+    real, killed = ray.get, []
+
+    def get(*arguments, **keywords):
+        busy = [p for p in psutil.Process().children(recursive=True) if "ray::_run" in "".join(_title(p))]
+        if busy and not killed and list(tmp_path.glob("spread/work/*/gradient*")):
+            killed.append(busy[0].pid)
+            os.kill(busy[0].pid, getattr(signal, "SIGKILL", signal.SIGTERM))
+        return real(*arguments, **keywords)
+
+    monkeypatch.setattr(ray, "get", get)
+    spread = lookatmyquant.compile(model, tmp_path / "b.gguf", bpw=5, ray="local", **options)
+    assert killed and not ray.is_initialized()
+    assert lookatmyquant.measure(model, **options) == profile and spread.measured_kl == alone.measured_kl
+    assert (tmp_path / "a.gguf").read_bytes() == (tmp_path / "b.gguf").read_bytes()
+
+
+def _title(process):
+    try:
+        return process.cmdline()
+    except psutil.Error:
+        return []
