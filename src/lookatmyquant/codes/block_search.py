@@ -1,4 +1,4 @@
-"""The kernel behind every ggml block type: value = scale·level + offset, with one scale and offset a group.
+"""The kernel behind ggml's types that round each weight by itself: value = scale·level + offset, with one scale and offset a group.
 
 Each candidate scale is judged by really settling the group with error feedback, because feedback changes which
 way later weights round. Rows are independent, so 64 of them run in the lanes of one vector.
@@ -10,18 +10,21 @@ import numpy as np
 from gguf.quants import IQ4_NL
 from numba import njit
 
+from .feedback import pulled
 from .lanes import (
     LANES,
     Lanes,
     aligned,
     binade,
     copy_rows,
+    half,
     if_less,
     inner,
     least,
     load,
     magnitude,
     most,
+    part,
     rint,
     splat,
     store,
@@ -30,7 +33,6 @@ from .lanes import (
 Array = np.ndarray
 Problem = tuple[Array, Array, Array]  # weights [columns, rows], and a Tile's pull and cost
 
-HALF_MAX = 65504.0
 _CURVE = tuple(float(level) for level in IQ4_NL.kvalues)
 
 
@@ -44,17 +46,14 @@ class Shape(NamedTuple):
     curved: bool = False  # IQ4's uneven levels instead of every integer
     offset: bool = False
     multiples: tuple[int, int] = (1, 1)  # range of the groups' integers
-
-
-@inner
-def _half(x: Lanes) -> Lanes:
-    """The nearest finite float16."""
-    quantum = most(binade(x) * 2.0**-10, 2.0**-24)
-    return least(most(rint(x / quantum) * quantum, -HALF_MAX), HALF_MAX)
+    floating: bool = False  # MXFP4: levels have two significant bits, and the scale is a power of two
 
 
 @inner
 def _level(x: Lanes, shape: Shape) -> Lanes:
+    if shape.floating:
+        quantum = most(binade(x) * 0.5, 1.0)
+        return least(most(rint(x / quantum) * quantum, shape.low), shape.high)
     if not shape.curved:
         return rint(least(most(x, shape.low), shape.high))
     level = splat(_CURVE[0])
@@ -65,9 +64,14 @@ def _level(x: Lanes, shape: Shape) -> Lanes:
 
 @inner
 def _storable(x: Lanes, unit: Lanes, shape: Shape) -> Lanes:
-    """The nearest scale or offset that a group can store: a float16, or a multiple of its block's `unit`."""
+    """The nearest scale or offset that a group can store: a float16, or a multiple of its block's `unit`.
+
+    A power of two is rounded down instead.
+    """
+    if shape.floating:
+        return least(most(binade(x), 2.0**-126), 2.0**124)
     if shape.group == shape.block:
-        return _half(x)
+        return half(x)
     return rint(least(most(x / unit, shape.multiples[0]), shape.multiples[1])) * unit
 
 
@@ -158,10 +162,10 @@ def _units(tile: Tile, start: int, tries: Array, shape: Shape) -> Any:
 @inner
 def _half_outward(x: Lanes) -> Lanes:
     """A float16 that is not nearer zero than x by more than rounding, even where x is too small for one."""
-    return _half(x + if_less(x, 0.0, -(2.0**-25), 2.0**-25))
+    return half(x + if_less(x, 0.0, -(2.0**-25), 2.0**-25))
 
 
-@njit(error_model="numpy", _nrt=False)
+@part
 def _settle_tile(tile: Tile, shape: Shape, rough: Array, tries: Array, out: Array) -> None:
     """Leaves the levels in place of the targets. `out` is [groups, 4, LANES]: scale, offset and their units."""
     columns = len(tile.targets)
@@ -198,3 +202,22 @@ def settle_blocks(
         _settle_tile(tile, shape, rough, tries, out)
         copy_rows(tile.targets, 0, levels, row, count)
         copy_rows(out, 0, scales, row, count)
+
+
+@njit(nogil=True, cache=True, error_model="numpy")
+def improve_blocks(first: int, last: int, slopes: Array, h: Array, shape: Shape, scales: Array, levels: Array) -> None:
+    """Move each level in turn to its best value, given all the others. See `BlockCode.improve`."""
+    moves, found, units = aligned(len(h)), aligned(len(h)), aligned(len(scales))
+    for row in range(first * LANES, last * LANES, LANES):
+        count = min(LANES, slopes.shape[1] - row)
+        copy_rows(slopes, row, moves, 0, count)
+        copy_rows(levels, row, found, 0, count)
+        copy_rows(scales, row, units, 0, count)
+        for j in range(len(h)):
+            scale, old = load(units, j // shape.group), load(found, j)
+            step = pulled(load(moves, j), j, moves, h, 0, j) / (scale * h[j, j])
+            new = if_less(magnitude(step), np.inf, _level(old + step, shape), old)
+            store(found, j, new)
+            store(moves, j, (new - old) * scale)
+        copy_rows(found, 0, levels, row, count)
+        copy_rows(moves, 0, slopes, row, count)

@@ -9,18 +9,20 @@ import torch
 from torch import Tensor
 
 from .base import Fields, Metric
-from .block_search import Shape, settle_blocks
+from .block_search import Shape, improve_blocks, settle_blocks
+from .feedback import floats
 from .lanes import LANES
 from .threads import in_parallel
 
 ROUGH_TRIES = 8  # for a first look at each group, which sets its block's units
+EXPONENT_BIAS = 128  # e8m0's 127, and one more because MXFP4's levels are doubled to make them whole
 Layout = Callable[..., list[np.ndarray]]
 
 
 @dataclass(frozen=True)
 class BlockCode:
     """Fields: `levels` for each weight; float16 `scale` and `offset` for each block; and, where a block has several
-    groups, the integers `scales` and `offsets` that multiply them."""
+    groups, the integers `scales` and `offsets` that multiply them. MXFP4 has a biased `exponent` for a scale."""
 
     name: str
     shape: Shape
@@ -30,6 +32,10 @@ class BlockCode:
     @property
     def block(self) -> int:
         return self.shape.block
+
+    @property
+    def group(self) -> int:
+        return self.shape.group
 
     def settle(self, weights: Tensor, metric: Metric | None) -> Fields:
         columns, rows = weights.shape
@@ -43,6 +49,8 @@ class BlockCode:
         in_parallel(settle_blocks, -(-rows // LANES), problem, shape, *tries, levels.numpy(), found.numpy())
 
         fields = {"levels": levels}
+        if shape.floating:
+            return fields | {"exponent": (found[::4].frexp().exponent - 1 + EXPONENT_BIAS).to(torch.uint8)}
         for i, name in enumerate(["scale", "offset"][: 1 + shape.offset]):
             value, unit = found[i::4], found[i + 2 :: 4]
             if shape.group == shape.block:
@@ -52,22 +60,37 @@ class BlockCode:
                 fields[name + "s"] = (value / unit).nan_to_num().round().to(torch.int8)
         return fields
 
-    def decode(self, fields: Fields) -> Tensor:
-        def per_group(name: str) -> Tensor:  # [groups, 1, rows]
-            value = fields[name].float()
-            if name + "s" in fields:
-                value = value.repeat_interleave(self.block // self.shape.group, 0) * fields[name + "s"]
-            return value[:, None]
+    def improve(self, fields: Fields, slopes: Tensor, h: Tensor) -> Tensor:
+        """One pass of coordinate descent, which changes `levels` in place. Returns how far each value moved.
 
-        values = fields["levels"].float().unflatten(0, (-1, self.shape.group)).mul_(per_group("scale"))
-        return (values.add_(per_group("offset")) if self.shape.offset else values).flatten(0, 1)
+        The cost is eᵀ·h·e, and `slopes` is h·e for each row's present error e, [columns, rows]. It is overwritten.
+        """
+        arrays = slopes.numpy(), floats(h), self.shape, floats(self._per_group(fields, "scale"))
+        in_parallel(improve_blocks, -(-slopes.shape[1] // LANES), *arrays, fields["levels"].numpy())
+        return slopes
+
+    def decode(self, fields: Fields) -> Tensor:
+        values = fields["levels"].float().unflatten(0, (-1, self.group)).mul_(self._per_group(fields, "scale")[:, None])
+        return (values.add_(self._per_group(fields, "offset")[:, None]) if self.shape.offset else values).flatten(0, 1)
 
     def pack(self, fields: Fields) -> np.ndarray:
         """The bytes of a GGUF tensor, [rows, bytes a row]."""
-        columns, rows = fields["levels"].shape
-        blocks = rows * columns // self.block
-        parts = self.layout(**{name: field.T.contiguous().view(blocks, -1).numpy() for name, field in fields.items()})
-        return np.hstack([part.view(np.uint8) for part in parts]).reshape(rows, -1)
+        return laid_out(self.layout, fields, fields["levels"].numel() // self.block)
+
+    def _per_group(self, fields: Fields, name: str) -> Tensor:
+        if self.shape.floating:
+            return torch.exp2(fields["exponent"].float() - EXPONENT_BIAS)
+        value = fields[name].float()
+        if name + "s" in fields:
+            value = value.repeat_interleave(self.block // self.group, 0) * fields[name + "s"]
+        return value
+
+
+def laid_out(layout: Layout, fields: Fields, blocks: int) -> np.ndarray:
+    """[rows, bytes a row]."""
+    parts = layout(**{name: field.T.contiguous().view(blocks, -1).numpy() for name, field in fields.items()})
+    rows = next(iter(fields.values())).shape[1]
+    return np.hstack([part.view(np.uint8) for part in parts]).reshape(rows, -1)
 
 
 @cache
@@ -77,6 +100,8 @@ def _candidates(shape: Shape, count: int) -> np.ndarray:
     Without an offset the extremes are zero and the weight of largest magnitude. The first candidate fits the range
     exactly; most spread evenly from a looser grid to one that clips; the last few close in on the best.
     """
+    if shape.floating:  # the power of two that the OCP's rule gives, and its neighbours
+        return np.array([[0, 8, 0], [0, 4, 0], [0, 16, 0]], np.float32)
     spread = count - count // 8 * 2
     index, step = np.arange(spread), np.arange(count - spread)
     if shape.offset:

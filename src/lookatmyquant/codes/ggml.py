@@ -2,11 +2,13 @@
 
 import numpy as np
 import torch
-from gguf.quants import IQ4_NL
+from gguf.quants import IQ1_S, IQ2_S, IQ2_XS, IQ2_XXS, IQ3_S, IQ3_XXS, IQ4_NL, MXFP4
 
 from .block_search import Shape
 from .blocks import BlockCode
+from .codebook import EVEN, FREE, UNSIGNED
 from .floats import FloatCode
+from .vectors import VectorCode
 
 Array = np.ndarray
 
@@ -80,7 +82,58 @@ def _q6_k(levels: Array, scale: Array, scales: Array) -> list[Array]:
     return [_bits(levels + 32, 0, 4, 64), _bits(levels + 32, 4, 2, 32), scales, scale]
 
 
-GgmlCode = BlockCode | FloatCode
+def _mxfp4(levels: Array, exponent: Array) -> list[Array]:
+    sizes = np.searchsorted(MXFP4.kvalues[:8], np.arange(13)).astype(np.uint8)
+    return [exponent, _bits(sizes[abs(levels)] | (levels < 0).view(np.uint8) << 3, 0, 4, 16)]
+
+
+def _words(*parts: tuple[Array, int, int]) -> Array:
+    """Little-endian uint32 that hold, lowest first, `count` values of `width` bits from each (values, count, width)."""
+    words, place = np.uint32(0), 0
+    for values, count, width in parts:
+        for i in range(count):
+            words = words | (values[:, i::count].astype(np.uint32) & (1 << width) - 1) << place
+            place += width
+    return np.asarray(words, "<u4")
+
+
+def _low(points: Array) -> Array:
+    return points.astype(np.uint8)
+
+
+def _iq3_s(points: Array, signs: Array, scale: Array, scales: Array) -> list[Array]:
+    return [scale, _low(points), _bits(_low(points >> 8), 0, 1, 1), _bits(signs, 0, 1, 1), _bits(scales, 1, 4, 1)]
+
+
+def _iq3_xxs(points: Array, signs: Array, scale: Array, scales: Array) -> list[Array]:
+    return [scale, _low(points), _words((_bits(signs, 0, 1, 1), 4, 7), (scales >> 1, 1, 4))]
+
+
+def _iq2_s(points: Array, signs: Array, scale: Array, scales: Array) -> list[Array]:
+    return [scale, _low(points), _bits(signs, 0, 1, 1), _bits(_low(points >> 8), 0, 2, 1), _bits(scales, 1, 4, 1)]
+
+
+def _iq2_xs(points: Array, signs: Array, scale: Array, scales: Array) -> list[Array]:
+    return [scale, _words((points, 1, 9), (_bits(signs, 0, 1, 1), 1, 7)).astype("<u2"), _bits(scales, 1, 4, 1)]
+
+
+def _iq2_xxs(points: Array, signs: Array, scale: Array, scales: Array) -> list[Array]:
+    words = _words((points, 4, 8)), _words((_bits(signs, 0, 1, 1), 4, 7), (scales >> 1, 1, 4))
+    return [scale, np.stack(words, -1).reshape(len(scale), -1)]
+
+
+def _iq1_s(points: Array, signs: Array, scale: Array, scales: Array) -> list[Array]:
+    return [scale, _low(points), _words((points >> 8, 4, 3), (scales >> 1, 1, 3), (signs[:, ::32], 1, 1)).astype("<u2")]
+
+
+def _iq1_m(points: Array, signs: Array, scale: Array, scales: Array) -> list[Array]:
+    """The float16 is spread over the spare bits of the groups' scales."""
+    nibbles = scale.view(np.uint16) >> np.arange(0, 16, 4)
+    tops = _bits(_low(points >> 8) | signs[:, ::8] << 3, 0, 4, 1)
+    return [_low(points), tops, _words((scales >> 1, 4, 3), (nibbles, 1, 4)).astype("<u2")]
+
+
+GgmlCode = BlockCode | VectorCode | FloatCode
 
 _CODES: list[GgmlCode] = [
     BlockCode("Q4_0", Shape(32, 32, -8, 7), _q4_0),
@@ -95,6 +148,14 @@ _CODES: list[GgmlCode] = [
     BlockCode("Q4_K", Shape(256, 32, 0, 15, offset=True, multiples=(0, 63)), _q4_k),
     BlockCode("Q5_K", Shape(256, 32, 0, 31, offset=True, multiples=(0, 63)), _q5_k),
     BlockCode("Q6_K", Shape(256, 16, -32, 31, multiples=(-128, 127)), _q6_k),
+    BlockCode("MXFP4", Shape(32, 32, -12, 12, floating=True), _mxfp4),
+    VectorCode("IQ3_S", IQ3_S, FREE, group=32, top=31, step=1, layout=_iq3_s),
+    VectorCode("IQ3_XXS", IQ3_XXS, EVEN, group=32, top=31, step=1 / 4, layout=_iq3_xxs),
+    VectorCode("IQ2_S", IQ2_S, FREE, group=16, top=31, step=1 / 8, layout=_iq2_s),
+    VectorCode("IQ2_XS", IQ2_XS, EVEN, group=16, top=31, step=1 / 8, layout=_iq2_xs),
+    VectorCode("IQ2_XXS", IQ2_XXS, EVEN, group=32, top=31, step=1 / 8, layout=_iq2_xxs),
+    VectorCode("IQ1_M", IQ1_S, UNSIGNED, group=16, top=15, step=1 / 8, layout=_iq1_m, shifted=8),
+    VectorCode("IQ1_S", IQ1_S, UNSIGNED, group=32, top=15, step=1 / 8, layout=_iq1_s, shifted=32),
     FloatCode("BF16", torch.bfloat16),
     FloatCode("F16", torch.float16),
     FloatCode("F32", torch.float32),

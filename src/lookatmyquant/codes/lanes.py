@@ -16,9 +16,12 @@ from numba.extending import intrinsic, models, overload, register_model
 
 LANES = 64
 Lanes = Any
+HALF_MIN, HALF_MAX = 2.0**-24, 65504.0
 
-# For the parts of a kernel: always inlined, with no reference counts and no check for division by zero.
-inner: Callable[..., Any] = njit(error_model="numpy", forceinline=True, _nrt=False)
+# For the parts of a kernel: no reference counts, no check for division by zero, and no way in from Python.
+_PART = {"error_model": "numpy", "_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+part: Callable[..., Any] = njit(**_PART)
+inner: Callable[..., Any] = njit(forceinline=True, **_PART)
 
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _INTEGERS = ir.VectorType(ir.IntType(32), LANES)
@@ -60,6 +63,10 @@ def _operation(emit: Callable[..., Any]) -> Callable[..., Any]:
     return intrinsic(typers[emit.__code__.co_argcount - 1])
 
 
+def _masked(builder: Any, x: Any, mask: int) -> Any:
+    return builder.and_(builder.bitcast(x, _INTEGERS), _INTEGERS(mask))
+
+
 def _llvm(builder: Any, name: str, x: Any) -> Any:
     kind = ir.FunctionType(_FLOATS, [_FLOATS])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{LANES}f32"), [x])
@@ -67,9 +74,13 @@ def _llvm(builder: Any, name: str, x: Any) -> Any:
 
 splat = _operation(lambda _, x: x)
 rint = _operation(lambda b, x: _llvm(b, "rint", x))
+root = _operation(lambda b, x: _llvm(b, "sqrt", x))
 magnitude = _operation(lambda b, x: _llvm(b, "fabs", x))
 # The power of two at or below |x|: its exponent bits alone.
-binade = _operation(lambda b, x: b.bitcast(b.and_(b.bitcast(x, _INTEGERS), _INTEGERS(0x7F800000)), _FLOATS))
+binade = _operation(lambda b, x: b.bitcast(_masked(b, x, 0x7F800000), _FLOATS))
+# x with a whole number below 128 in its lowest bits, so that the least of many still says which it was.
+tagged = _operation(lambda b, x, tag: b.bitcast(b.or_(_masked(b, x, ~127), b.fptosi(tag, _INTEGERS)), _FLOATS))
+tag_of = _operation(lambda b, x: b.sitofp(_masked(b, x, 127), _FLOATS))
 # `yes` where x < y, else `no`. A NaN compares false, so `least` and `most` turn a NaN x into y.
 if_less = _operation(lambda b, x, y, yes, no: b.select(b.fcmp_ordered("<", x, y), yes, no))
 least = _operation(lambda b, x, y: b.select(b.fcmp_ordered("<", x, y), x, y))
@@ -86,6 +97,13 @@ _arithmetic("fadd", operator.add, operator.iadd)
 _arithmetic("fsub", operator.sub, operator.isub)
 _arithmetic("fmul", operator.mul)
 _arithmetic("fdiv", operator.truediv)
+
+
+@inner
+def half(x: Lanes) -> Lanes:
+    """The nearest finite float16."""
+    quantum = most(binade(x) * 2.0**-10, HALF_MIN)
+    return least(most(rint(x / quantum) * quantum, -HALF_MAX), HALF_MAX)
 
 
 def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .base import Fields, Metric
 from .blocks import BlockCode
+from .vectors import VectorCode
 
 
 def packed_size(count: int, width: int) -> int:
@@ -66,7 +67,7 @@ class BitFields(ABC):
 class GgmlBlocks:
     """One of ggml's block types, stored just as it is in a GGUF file."""
 
-    code: BlockCode
+    code: BlockCode | VectorCode
 
     @property
     def block(self) -> int:

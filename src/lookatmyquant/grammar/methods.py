@@ -73,12 +73,6 @@ def sparsegpt(sparsity: Share | None = None, pattern: str | None = None, damping
 
 
 @method
-def mxfp4() -> Word:
-    """The OCP's microscaling format."""
-    return split(32) >> scale("exponent", stored="e8m0") >> restrict(floats("e2m1"))
-
-
-@method
 def nvfp4() -> Word:
     """NVIDIA's format. Scales in e4m3 are multiples of one float32 for the matrix."""
     return split(16) >> scale("largest", stored="e4m3") >> restrict(floats("e2m1"))
@@ -105,18 +99,30 @@ def lloyd_max(bits: int = 4, seed: int = 0) -> Word:
     return fit_to("changed") >> incoherent >> sweep(restrict(gaussian(bits)))
 
 
-def _gguf_option(name: str) -> None:
+def _gguf_option(name: str, tries: int, calibrated: bool) -> Word:
+    """What the compiler runs for each tensor of a GGUF file."""
+    if name not in BLOCK_TYPES:
+        return restrict(floats(name.lower()))  # type: ignore[arg-type]
+    rounding = restrict(ggml(name, tries))
+    if not calibrated:
+        return fit_to("weights") >> rounding
+    return fit_to("changed") >> refit() >> order(keep=GGML_RUNS) >> sweep(rounding, span=256, damping=None)
+
+
+def _define_gguf_option(name: str) -> None:
     def option(tries: Tries = 64, calibrated: bool = True) -> Word:
-        """What the compiler runs for each tensor of a GGUF file."""
-        if name not in BLOCK_TYPES:
-            return restrict(floats(name.lower()))  # type: ignore[arg-type]
-        rounding = restrict(ggml(name, tries))
-        if not calibrated:
-            return fit_to("weights") >> rounding
-        return fit_to("changed") >> refit() >> order(keep=GGML_RUNS) >> sweep(rounding, span=256, damping=None)
+        return _gguf_option(name, tries, calibrated)
 
     define("method", name, option)
 
 
 for _name in GGML:
-    _gguf_option(_name)
+    _define_gguf_option(_name)
+
+
+@method  # after MXFP4: text ignores letter case, and takes the later of the two
+def mxfp4(tries: Tries | None = None, calibrated: bool = True) -> Word:
+    """The OCP's microscaling format by the OCP's own rule; or, given `tries`, as a GGUF type."""
+    if tries:
+        return _gguf_option("MXFP4", tries, calibrated)
+    return split(32) >> scale("exponent", stored="e8m0") >> restrict(floats("e2m1"))

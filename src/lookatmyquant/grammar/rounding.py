@@ -5,17 +5,21 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..codes.base import Fields, Metric, Scalable
+from ..codes.base import Code, Fields, Metric, Scalable
+from ..codes.codebook import RUN
 from ..codes.float_formats import WideFloat
 from ..codes.levels import Levels
 from ..codes.packing import GgmlBlocks
+from ..codes.reordered import Reordered
 from ..codes.sparse import Sparse
+from ..codes.vectors import VectorCode
 from ..errors import InputError
+from .descent import TRIES_A_PASS, descend, diagonal_of
 from .grid import Grid
 from .inputs import Inputs
 from .network import Feedback, Matrix
 from .nodes import Link, Node, Product, node_of
-from .sweep import sweep, unsorted
+from .sweep import Targets, sweep, unsorted
 from .triangular import Factor
 from .types import floats, integers
 from .word import Word
@@ -29,14 +33,18 @@ def restricted(matrix: Matrix, type: Word, inputs: Inputs | None, feedback: Feed
     order, metric = _metric(matrix, type, inputs, feedback)
     if inputs and feedback and feedback.drop_unused:
         weights = _without_unused(weights, inputs.curvature.h.diagonal())
+    wanted = weights
     if order is not None:
         weights = weights.contiguous().index_select(0, order)
     # GPTQ's authors fit a grid for a whole row before they drop anything, and one for a group afterwards.
     grid = Grid(matrix.rule, type, weights if matrix.group else whole, matrix.group) if matrix.rule else None
-    fields = _settled(weights, type, grid, metric, feedback.span if feedback else 0)
+    span, keep = feedback.span if feedback else 0, matrix.keep or ()
+    fields = _settled(weights, type, grid, metric, span, _inner_order(type.value, order, keep))
     nodes = [Node(Link("codes"), type, (weights.shape[0], weights.shape[1]), fields), *(grid.nodes() if grid else [])]
     if order is not None:
-        nodes = _put_back(nodes, order, matrix.keep or ())
+        nodes = _put_back(nodes, order, keep)
+    if inputs and isinstance(metric, Factor) and isinstance(type.value, GgmlBlocks):
+        _descend(nodes, type.value, wanted, inputs.curvature.h, metric, order)
     return replace(matrix, core=nodes[0], outer=(*nodes[1:], *matrix.outer), group=None, rule=None, keep=None)
 
 
@@ -82,24 +90,59 @@ def _metric(
     return order, Metric(torch.empty(0, 0), cost if order is None else cost[order])
 
 
-def _settled(weights: Tensor, type: Word, grid: Grid | None, metric: Factor | Metric | None, span: int) -> Fields:
+def _inner_order(code: Code, order: Tensor | None, keep: tuple[int, ...]) -> Tensor | None:
+    """A grid's points cannot be shuffled, so where no order is stored, each run is settled in its own order."""
+    if order is None or not isinstance(code, GgmlBlocks) or not isinstance(code.code, VectorCode):
+        return None
+    if not _together({code.block, code.code.group}, keep, len(order)):
+        return None
+    return order.view(-1, min(run for run in keep if run % RUN == 0)).argsort(dim=1)
+
+
+def _settled(
+    weights: Tensor, type: Word, grid: Grid | None, metric: Factor | Metric | None, span: int, inner: Tensor | None
+) -> Fields:
     code = type.value
+
+    def code_of(some: slice, _: Targets | None = None) -> Code:
+        if inner is None:
+            return code
+        return Reordered(code, inner[some.start // inner.shape[1] : some.stop // inner.shape[1]])
+
     if not isinstance(metric, Factor):
-        return (grid.code(slice(0, len(weights))) if grid else code).settle(weights, metric)
+        return (grid.code if grid else code_of)(slice(0, len(weights))).settle(weights, metric)
     span += -span % code.block
     if grid and grid.span(span) % code.block:
         raise InputError(f"To sweep {type}, groups must be a multiple of {code.block} columns, not {grid.group}.")
-    return sweep(weights, metric, grid.reached, grid.span(span)) if grid else sweep(weights, metric, code, span)
+    return sweep(weights, metric, grid.reached, grid.span(span)) if grid else sweep(weights, metric, code_of, span)
+
+
+def _together(runs: set[int], keep: tuple[int, ...], columns: int) -> bool:
+    return all(run in keep and columns % run == 0 for run in runs - {1, columns})
 
 
 def _put_back(nodes: list[Node], order: Tensor, keep: tuple[int, ...]) -> list[Node]:
     """Nodes in the columns' own order if nothing that they share was split up; otherwise the order is stored too."""
     code, columns = nodes[0].code, len(order)
-    runs = {code.block, *(node.link.group for node in nodes)} - {1, columns}
+    runs = {code.block, *(node.link.group for node in nodes)}
     if isinstance(code, GgmlBlocks):
-        runs.add(code.code.shape.group)
+        runs.add(code.code.group)
     movable = isinstance(code, Levels | WideFloat | Sparse | GgmlBlocks)  # others code a run of columns as one
-    if movable and all(run in keep and columns % run == 0 for run in runs):
+    if movable and _together(runs, keep, columns):
         return [replace(node, fields=unsorted(node.fields, order)) for node in nodes]
     bits = max(1, (columns - 1).bit_length())
     return [*nodes, node_of(order[:, None].float() - 2 ** (bits - 1), integers(bits), Link("order"))]
+
+
+def _descend(
+    nodes: list[Node], blocks: GgmlBlocks, weights: Tensor, h: Tensor, swept: Factor, order: Tensor | None
+) -> None:
+    """Improve the codes under the H that they were swept with, in whichever order they are stored."""
+    if not (passes := round(blocks.code.tries / TRIES_A_PASS)):
+        return
+    diagonal = diagonal_of(swept)
+    if order is not None and nodes[-1].link.role == "order":
+        weights, h = weights[order], h[order[:, None], order]
+    elif order is not None:
+        diagonal = diagonal[order.argsort()]
+    descend(nodes[0].fields, blocks.code, weights, h, diagonal, passes)

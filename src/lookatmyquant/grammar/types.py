@@ -6,9 +6,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from ..codes.blocks import BlockCode
 from ..codes.e8 import E8
 from ..codes.float_formats import FLOATS, WIDE, SmallFloat, Wide, WideFloat
+from ..codes.floats import FloatCode
 from ..codes.ggml import GGML
 from ..codes.hadamard import Signs
 from ..codes.levels import MOST_LEVELS, Levels, lloyd_max, signed_integers
@@ -24,7 +24,7 @@ Share = Annotated[float, Field(ge=0, lt=1)]
 Tries = Annotated[int, Field(ge=1, le=1024)]
 Level = Annotated[float, Field(ge=-1e9, le=1e9)]
 
-BLOCK_TYPES = {name: code for name, code in GGML.items() if isinstance(code, BlockCode)}
+BLOCK_TYPES = {name: code for name, code in GGML.items() if not isinstance(code, FloatCode)}
 LONGEST_PATTERN = 64
 
 
@@ -86,6 +86,6 @@ def sparse(
 
 @term("type")
 def ggml(name: str, tries: Tries = 64) -> GgmlBlocks:
-    """A ggml block type, which tries `tries` scales and offsets for each group, or a quarter as many scales."""
+    """A ggml block type, whose search for scales, and descent after a sweep, grow with `tries`."""
     code = BLOCK_TYPES[known_name(name[:80], BLOCK_TYPES, "one of ggml's block types")]
     return GgmlBlocks(replace(code, tries=tries))
