@@ -1,4 +1,4 @@
-"""The kernel behind ggml's types that round each weight by itself: value = scale·level + offset, with one scale and offset a group.
+"""The kernel behind ggml's scalar types: value = scale·level + offset, with one scale and offset a group.
 
 Each candidate scale is judged by really settling the group with error feedback, because feedback changes which
 way later weights round. Rows are independent, so 64 of them run in the lanes of one vector.

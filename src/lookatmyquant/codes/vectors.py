@@ -116,7 +116,7 @@ def _scaling(code: VectorCode) -> Scaling:
     The ratios were measured on a model's weights. Far more candidates than the default's gain about 1%.
     """
     rms = float(np.sqrt((_levels(code.grid) ** 2).mean()))
-    later = np.arange(max(code.tries // 24 - 1, 0))
+    later = np.arange(max(code.tries // 32 - 1, 0))
     stretches = np.array([1.15, *0.94 + 0.18 * ((later + 1) * 0.618 % 1)], np.float32)
     counts = np.array([8 + code.tries // 64, *np.full(len(later), 3 + code.tries // 128)])
     counts = np.ceil(counts.clip(max=16) * (code.top + 1) / 32).astype(np.int64)
