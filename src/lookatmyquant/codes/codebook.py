@@ -4,7 +4,7 @@ The search is exhaustive, under a cost for each column. A point's cost is the su
 has at most 81 values. So the halves' costs are tabled, and the points that share a first half take one minimum each.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numba import njit

@@ -5,7 +5,8 @@ from torch import Tensor
 
 from ..codes.base import Fields
 from ..codes.blocks import BlockCode
-from ..codes.matmul import product
+from ..codes.matmul import linear
+from ..codes.moves import subtract_product
 from ..codes.vectors import VectorCode
 from .sweep import SPAN
 from .triangular import Factor
@@ -18,12 +19,15 @@ def descend(
 ) -> None:
     """Change `fields` in place to lower their error from `weights` [columns, rows], under `h` with this `diagonal`."""
     columns, damping = len(weights), diagonal - h.diagonal()
-    errors = code.decode(fields).neg_().add_(weights)
+    errors = code.decode(fields).neg_().add_(weights).T.contiguous()
+    slopes = linear(errors, h).addcmul_(errors, damping)  # [rows, columns]
     for start in [*range(0, columns, SPAN)] * passes:
         now = slice(start, start + SPAN)
         some = {name: x[start * len(x) // columns : now.stop * len(x) // columns] for name, x in fields.items()}
-        slopes = product(h[now], errors).addcmul_(damping[now, None], errors[now])
-        errors[now] -= code.improve(some, slopes, h[now, now] + damping[now].diag())
+        own = slopes[:, now].T.clone(memory_format=torch.contiguous_format)
+        moves = code.improve(some, own, h[now, now] + damping[now].diag()).T.contiguous()
+        subtract_product(slopes, moves, h[now])
+        slopes[:, now].addcmul_(moves, damping[now], value=-1)
 
 
 def diagonal_of(h: Factor) -> Tensor:
