@@ -84,12 +84,13 @@ def _q6_k(levels: Array, scale: Array, scales: Array) -> list[Array]:
 
 def _mxfp4(levels: Array, exponent: Array) -> list[Array]:
     sizes = np.searchsorted(MXFP4.kvalues[:8], np.arange(13)).astype(np.uint8)
-    return [exponent, _bits(sizes[abs(levels)] | (levels < 0).view(np.uint8) << 3, 0, 4, 16)]
+    return [exponent, _bits(sizes[abs(levels).view(np.uint8)] | (levels < 0).view(np.uint8) << 3, 0, 4, 16)]
 
 
 def _words(*parts: tuple[Array, int, int]) -> Array:
     """Little-endian uint32 that hold, lowest first, `count` values of `width` bits from each (values, count, width)."""
-    words, place = np.uint32(0), 0
+    words: Array = np.zeros(1, np.uint32)
+    place = 0
     for values, count, width in parts:
         for i in range(count):
             words = words | (values[:, i::count].astype(np.uint32) & (1 << width) - 1) << place
