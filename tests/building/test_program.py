@@ -1,16 +1,24 @@
 """One program on a whole model."""
 
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
 import pytest
 import torch
 from safetensors.torch import load_file
+from support.families import save_family
 from support.programs import REFERENCE, cases
 from support.tiny import save_weights
 
+import lookatmyquant
+from lookatmyquant.api.results import Ran
 from lookatmyquant.building.passes import Passes
-from lookatmyquant.building.program import run_program
 from lookatmyquant.errors import InputError
 from lookatmyquant.grammar import methods
-from lookatmyquant.model.network import Nouns
+from lookatmyquant.grammar.text import parse
+from lookatmyquant.machine.journal import scratch
+from lookatmyquant.model.network import Nouns, holding
 from lookatmyquant.model.source import open_source
 
 PROGRAMS = cases("model_cases.json")
@@ -23,8 +31,16 @@ def logits(model):
     return model(INPUTS["eval_ids"]).logits
 
 
-def run(program, source=None, **options):
-    return run_program(source or open_source(REFERENCE / "tiny_llama"), program, TOKENS, **options)
+class Result(NamedTuple):
+    ran: Ran
+    model: torch.nn.Module
+
+
+def run(program, source=None, calibration=TOKENS, **options):
+    with tempfile.TemporaryDirectory() as folder:
+        model, path = source.folder if source else REFERENCE / "tiny_llama", Path(folder, "a.lamq")
+        ran = lookatmyquant.run(model, path, program=program, calibration=calibration, **options)
+        return Result(ran, lookatmyquant.load(path))
 
 
 @pytest.fixture(scope="module")
@@ -109,19 +125,46 @@ def test_the_cross_term_brings_the_model_closer(grouped):
     assert refitted < plain
 
 
-def test_refit_makes_up_for_a_layers_drift_only_once(grouped):
-    nouns = Nouns(grouped)
-    seen = Passes(nouns, TOKENS).seen(0)
-    crosses = [seen(s)["changed"].cross(nouns.stack.sites[s.name].weight.T) for s in nouns.trace.stages[0]]
+@pytest.mark.parametrize("family", ["llama", "gemma3", "granite"])
+@torch.no_grad()
+def test_refit_makes_up_for_a_layers_drift_only_once(family, tmp_path):
+    """Gemma and Granite change a block's output before they add it to the stream."""
+    source = open_source(save_family(tmp_path, family, **SMALL))
+    nouns = Nouns(source)
+    with scratch() as journal, holding(nouns.stack, source, 0) as held:
+        seen = Passes(nouns, nouns.stack, {"original": source, "changed": source}, [TOKENS], journal).seen(0)
+        crosses = [seen(s)["changed"].cross(held[s.name].T) for s in nouns.trace.stages[0]]
     assert [cross is not None for cross in crosses] == [True, False, True, False]
 
 
+def test_a_layer_that_is_the_first_to_ask_for_data_sees_the_changes_before_it(grouped):
+    late = run("on('0.*', rtn(2, None)) >> on('1.*', gptq(3, 32))", grouped).model
+    early = run("on('0.*', fit_to('changed') >> rescale(0) >> rtn(2, None)) >> on('1.*', gptq(3, 32))", grouped).model
+    assert torch.equal(logits(late), logits(early))
+
+
+@pytest.mark.parametrize("first", ["on('embed_tokens', centre)", "centre", "on('embed_tokens', clip(0.5))"])
+def test_tables_that_are_larger_than_a_layer_are_rewritten_as_if_whole(first, tmp_path):
+    source = open_source(save_weights(tmp_path, **SMALL | {"vocab_size": 2000}))
+    turn = "each('point', fold('gain') >> rotate('stream', 'principal'))"
+    plain, turned = (run(f"fit_to('changed') >> each('point', {first}){then}", source) for then in ("", f" >> {turn}"))
+    table = source.tensor("model.embed_tokens.weight")
+    limit = table.abs().amax(0) / 2
+    wanted = table.clamp(-limit, limit) if "clip" in first else table - table.mean(1, keepdim=True)
+    torch.testing.assert_close(plain.model.model.embed_tokens.weight, wanted)
+    torch.testing.assert_close(plain.model.lm_head.weight, table - table.mean(0) * (first == "centre"))
+    torch.testing.assert_close(logits(turned.model), logits(plain.model), atol=2e-4, rtol=0)
+    stream = turned.model.model.embed_tokens(TOKENS).flatten(0, 1)
+    h = stream.T @ stream
+    assert (h - h.diagonal().diag()).abs().max() < 1e-4 * h.max()
+
+
 def test_show_gives_each_step_with_its_bits():
-    shown = []
-    result = run("gptq(4, 32, act_order=True)", show=shown.append)
-    assert [text.partition("\n")[0] for text in shown[1:]] == list(map(str, result.program.steps))
+    ran = run("gptq(4, 32, act_order=True)", show=True).ran
+    shown = ran.steps
+    assert [text.partition("\n")[0] for text in shown[1:]] == list(map(str, parse(ran.program).steps))
     assert "codes[q_proj.out 64, input_layernorm.out′ = group 2 × place 32]  integers(4)  16,384 bits" in shown[-1]
-    assert run("rtn(4, 32)").matrix_bits_per_weight == 4 + (32 + 4) / 32
+    assert run("rtn(4, 32)").ran.matrix_bits_per_weight == 4 + (32 + 4) / 32
 
 
 @pytest.mark.parametrize(
@@ -147,15 +190,20 @@ def test_programs_that_do_not_fit_are_refused(program, message, grouped):
         run(program, grouped)
 
 
-@pytest.mark.parametrize("tokens", [None, TOKENS[0], TOKENS.float(), TOKENS + 100, TOKENS[:0]])
+@pytest.mark.parametrize("tokens", ["none", TOKENS[0], TOKENS.float(), TOKENS + 100, TOKENS[:0]])
 def test_bad_tokens_are_refused(tokens, grouped):
     with pytest.raises(InputError, match="alibration"):
-        run_program(grouped, "gptq", tokens)
+        run("gptq", grouped, tokens)
 
 
 @pytest.mark.parametrize(
     ("kind", "program", "message"),
-    [("gpt2", "rtn", "not the weight of a plain linear"), ("gemma", "slicegpt", "needs Llama's layers")],
+    [
+        ("mamba", "rtn", "not the weight of a plain linear"),
+        ("mixtral", "rtn", "stacks of experts"),
+        ("gemma", "slicegpt", "needs Llama's layers"),
+        ("gpt2", "slicegpt", "needs Llama's layers"),
+    ],
 )
 def test_other_structures_are_refused(kind, program, message, tmp_path):
     with pytest.raises(InputError, match=message):

@@ -10,18 +10,26 @@ import torch
 from safetensors import safe_open
 from safetensors.numpy import save_file
 from support.tiny import TEXT, byte_level_tokenizer, edit_json, save_model, save_tokenizer, save_weights
+from transformers import LlamaForCausalLM
 
-from lookatmyquant.building.program import run_program
+import lookatmyquant
 from lookatmyquant.errors import InputError
-from lookatmyquant.formats.native import BLANK, NativeFile, check_vocabulary, load_native, native_tokenizer
+from lookatmyquant.formats import native
+from lookatmyquant.formats.native import BLANK, check_vocabulary, load_native, native_tokenizer, native_weights
 from lookatmyquant.formats.native_header import KEY, inspect_native
-from lookatmyquant.model.source import open_source
-from lookatmyquant.model.stack import Stack
+from lookatmyquant.formats.native_write import NativeFile
+from lookatmyquant.machine.resources import CPU
+from lookatmyquant.model.network import holding
+from lookatmyquant.model.source import HEAD, open_source
+from lookatmyquant.model.stack import ENTRY, Batch
+from lookatmyquant.model.stored import Stored
 
 FIXTURES = Path(__file__).parent / "fixtures"
 SMALL = {"hidden_size": 64, "intermediate_size": 96}
 TOKENS = torch.randint(512, (4, 64), generator=torch.Generator().manual_seed(0))
 Q = "model.layers.0.self_attn.q_proj.weight"
+TABLE = "model.embed_tokens.weight:0"
+OWN_CODE = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
 
 
 @pytest.fixture(scope="module")
@@ -32,11 +40,16 @@ def source(tmp_path_factory):
 
 
 def written(source, program, path):
-    result = run_program(source, program, TOKENS)
-    file = NativeFile(source, str(result.program), result.model, result.parameters)
-    price = file.bytes
-    file.write(path)
-    return result, price
+    return lookatmyquant.run(source.folder, path, program=program, calibration=TOKENS)
+
+
+def scored(path, tokens=TOKENS):
+    """The logits as `eval` works them out."""
+    (weights, stack), batch = native_weights(path, CPU), Batch(tokens)
+    for step in range(ENTRY, stack.head + 1):
+        with holding(stack, weights, step, tokens.unique() if step == ENTRY else None):
+            batch = stack.run(step, batch)
+    return batch.hidden.unflatten(0, tokens.shape)
 
 
 @pytest.fixture(scope="module")
@@ -55,25 +68,35 @@ def files(source, tmp_path_factory):
         "rotate('in', 'principal') >> truncate('rank', keep=0.5) >> rtn",
     ],
 )
-def test_a_file_has_its_price_and_gives_the_same_model(source, program, tmp_path):
-    path = tmp_path / "model.lamq"
-    result, price = written(source, program, path)
-    assert path.stat().st_size == price
-    assert 8 * sum(t.bytes for t in inspect_native(path).tensors) / source.parameters == result.bits_per_weight
+def test_a_file_has_its_price_and_holds_what_the_program_made(source, program, tmp_path, monkeypatch):
+    path, made, add = tmp_path / "model.lamq", {}, NativeFile.add
+    monkeypatch.setattr(NativeFile, "add", lambda *arguments: made.update([arguments[1:]]) or add(*arguments))
+    ran = written(source, program, path)
+    sizes = {tensor.name: tensor.bytes for tensor in inspect_native(path).tensors}
+    assert 8 * sum(sizes.values()) / source.parameters == ran.bits_per_weight
 
-    model, wanted = load_native(path), result.model(TOKENS).logits
-    for name, parameter in model.named_parameters():
-        torch.testing.assert_close(parameter, result.model.get_parameter(name), atol=1e-6, rtol=0)
-    torch.testing.assert_close(model(TOKENS).logits, wanted, atol=1e-4, rtol=0)
+    model = load_native(path)
+    assert Q in made
+    for name, product in made.items():
+        assert sizes[name] == product.bytes
+        torch.testing.assert_close(model.get_parameter(name), product.dense().squeeze(1), atol=1e-6, rtol=0)
+    torch.testing.assert_close(scored(path), model(TOKENS).logits, atol=1e-4, rtol=0)
     generated = model.generate(TOKENS[:1, :5])  # the generation config asks for three tokens
     assert torch.equal(model.generate(TOKENS[:1, :5], use_cache=False), generated)
     assert generated.shape == (1, 8)
 
-    stack = Stack(model)
-    [batch] = stack.enter(TOKENS)
-    for layer in range(len(stack.layers)):
-        batch = stack.run(layer, batch)
-    torch.testing.assert_close(stack.logits(batch.hidden[0]), wanted[0], atol=1e-4, rtol=0)
+
+@pytest.mark.parametrize("file", ["rtn", "slicegpt"])
+def test_opening_decodes_nothing_and_a_table_is_read_by_rows(files, file, monkeypatch):
+    state, rows, read, real = load_native(files[file]).state_dict(), torch.tensor([3, 4, 500]), [], Stored.read
+    monkeypatch.setattr(native.NativeWeights, "tensor", None)
+    weights, _ = native_weights(files[file], CPU)
+    monkeypatch.undo()
+    assert torch.equal(weights.tensor(Q, slice(5, 9)), state[Q][5:9])
+    monkeypatch.setattr(Stored, "read", lambda *arguments: read.append(len(t := real(*arguments))) or t)
+    for name in "model.embed_tokens.weight", HEAD:
+        assert torch.equal(weights.tensor(name, rows), state[name][rows])
+    assert read == [3, 3]
 
 
 def test_codes_are_bit_packed_and_the_rest_keeps_its_type(files):
@@ -112,6 +135,8 @@ def test_format_1_still_opens():
     wanted = torch.tensor(json.loads((FIXTURES / "native-1.json").read_text(encoding="utf-8")))
     found = load_native(FIXTURES / "native-1.lamq")(torch.arange(16)[None]).logits[0, -1]
     torch.testing.assert_close(found, wanted, atol=1e-4, rtol=0)
+    found = scored(FIXTURES / "native-1.lamq", torch.arange(16)[None])[0, -1]
+    torch.testing.assert_close(found, wanted, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -130,6 +155,20 @@ def test_damage_is_refused(files, harm, message, tmp_path):
     (tmp_path / "bad.lamq").write_bytes(harm(files["rtn"].read_bytes()))
     with pytest.raises(InputError, match=message):
         load_native(tmp_path / "bad.lamq")
+    with pytest.raises(InputError, match=message):
+        native_weights(tmp_path / "bad.lamq", CPU)
+
+
+def edited(original, edit, path):
+    """With a right checksum."""
+    with safe_open(original, "numpy") as opened:
+        manifest, names = json.loads(opened.metadata()[KEY]), opened.offset_keys()
+        arrays = {name: opened.get_tensor(name).copy() for name in names}
+    edit(manifest, arrays)
+    text = json.dumps(manifest | {"checksum": BLANK}, separators=(",", ":"))
+    checksum = zlib.crc32(text.encode() + b"".join(array.tobytes() for array in arrays.values()))
+    save_file(arrays, path, {KEY: json.dumps(manifest | {"checksum": f"{checksum:08x}"})})
+    return path
 
 
 def with_config(**fields):
@@ -162,19 +201,34 @@ def narrower_q(manifest, arrays):
         ("rtn", lambda manifest, arrays: manifest["files"].append("../outside.json"), "pattern"),
         ("rtn", lambda manifest, arrays: arrays.pop(f"{Q}:1"), "not those that its manifest lists"),
         ("rtn", with_config(num_hidden_layers=3), "not those that its config describes"),
-        ("rtn", with_config(auto_map={"AutoModel": "own.Model"}), "never run"),
+        ("rtn", with_config(model_type="own", auto_map=OWN_CODE), "never run"),
+        ("rtn", lambda manifest, arrays: manifest["files"].append("own.py"), "pattern"),
+        ("rtn", lambda manifest, arrays: arrays.update({TABLE: arrays[TABLE][:-2]}), "do not take"),
         ("slicegpt", with_config(num_hidden_layers=3), "not those that its config describes"),
         ("slicegpt", with_config(model_type="gpt2"), "cannot have shortcuts"),
         ("slicegpt", narrower_q, "do not agree"),
     ],
 )
 def test_an_inconsistent_file_is_refused_even_with_a_right_checksum(files, file, edit, message, tmp_path):
-    with safe_open(files[file], "numpy") as opened:
-        manifest, names = json.loads(opened.metadata()[KEY]), opened.offset_keys()
-        arrays = {name: opened.get_tensor(name).copy() for name in names}
-    edit(manifest, arrays)
-    text = json.dumps(manifest | {"checksum": BLANK}, separators=(",", ":"))
-    checksum = zlib.crc32(text.encode() + b"".join(array.tobytes() for array in arrays.values()))
-    save_file(arrays, tmp_path / "bad.lamq", {KEY: json.dumps(manifest | {"checksum": f"{checksum:08x}"})})
-    with pytest.raises(InputError, match=message):
-        load_native(tmp_path / "bad.lamq")
+    path = edited(files[file], edit, tmp_path / "bad.lamq")
+    for reader in load_native, scored:
+        with pytest.raises(InputError, match=message):
+            reader(path)
+
+
+def test_code_that_a_config_names_is_never_run(files, tmp_path, monkeypatch):
+    """It is put wherever it might be looked for: on the path, in the working folder, and beside the config."""
+    code, describe = f"open({str(tmp_path / 'ran')!r}, 'w').close()", native.without_weights
+
+    def beside_the_config(folder, name):
+        (folder / "own.py").write_text(code, encoding="utf-8")
+        return describe(folder, name)
+
+    (tmp_path / "own.py").write_text(code, encoding="utf-8")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(native, "without_weights", beside_the_config)
+    path = edited(files["rtn"], with_config(auto_map=OWN_CODE), tmp_path / "own.lamq")
+    assert type(load_native(path)) is LlamaForCausalLM
+    assert torch.equal(scored(path), scored(files["rtn"]))
+    assert not (tmp_path / "ran").exists()

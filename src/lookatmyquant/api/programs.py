@@ -4,17 +4,30 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ..building.program import check_program, run_program
+from ..building.program import Job
+from ..effort import SETTINGS
 from ..errors import InputError
-from ..formats.native import NativeFile, load_native
+from ..formats.native import load_native
 from ..formats.native_header import inspect_native
 from ..grammar.encode import needs_data
 from ..grammar.text import parse
 from ..grammar.word import Word
-from ..machine.resources import Machine
+from ..machine.resources import open_machine
 from ..model.source import open_source
+from ..progress import say
 from ..text.choice import calibration_text
-from .arguments import PathLike, Paths, as_effort, as_output, as_path, as_seed, calibration_files, is_native
+from .arguments import (
+    PathLike,
+    Paths,
+    as_effort,
+    as_output,
+    as_path,
+    as_resources,
+    as_seed,
+    calibration_files,
+    is_native,
+)
+from .program_needs import running_needs
 from .results import Ran
 
 
@@ -28,25 +41,33 @@ def run(
     effort: str = "default",
     seed: int = 0,
     show: bool = False,
+    max_memory: str | int | None = None,
 ) -> Ran:
     """Run one program on every layer matrix and write a native file. `calibration` may be tokens, [windows, length]."""
     tokens, files = (calibration, None) if isinstance(calibration, Tensor) else (None, calibration_files(calibration))
-    word, level, seed = parse(program), as_effort(effort), as_seed(seed)
+    word, level, seed, resources = parse(program), as_effort(effort), as_seed(seed), as_resources("cpu", max_memory)
     path, source = as_output(output, ".lamq", files or []), open_source(model)
-    check_program(source, word)
-    if (files or needs_data(word)) and (text := calibration_text(source, files, level, seed, Machine())):
-        tokens = text.fit
+    job, unwritten = Job(source, word), files == [] and needs_data(word)
+    with open_machine(*resources) as machine:
+        if files and (text := calibration_text(source, files, level, seed, machine)):
+            tokens = text.fit
+        settings = SETTINGS[level]
+        windows, length = (settings.fit_windows, settings.window) if unwritten else job.windows(tokens).shape
+        running_needs(job, windows, length, show).check(machine, path)
+        if source.mtp:
+            say(f"Leaving out the multi-token-prediction tensors of {source.name}, which a native file does not hold.")
+        if unwritten and (text := calibration_text(source, files, level, seed, machine)):
+            tokens = text.fit
     steps: list[str] = []
-    result = run_program(source, word, tokens, steps.append if show else None)
-    NativeFile(source, str(result.program), result.model, result.parameters).write(path)
+    bits = job.run(tokens, path, steps.append if show else None)
     found = inspect_native(path)
     return Ran(
         path=str(path),
         bytes=found.bytes,
-        bits_per_weight=result.bits_per_weight,
+        bits_per_weight=bits.whole,
         types=found.types,
-        program=str(result.program),
-        matrix_bits_per_weight=result.matrix_bits_per_weight,
+        program=str(word),
+        matrix_bits_per_weight=bits.matrices,
         steps=steps,
     )
 

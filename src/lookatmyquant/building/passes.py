@@ -1,6 +1,6 @@
-"""Calibration tokens on their way through the original model and the changed one, run only when a word asks."""
+"""Calibration tokens on their way through the original model and the changed one, started only when a word asks."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -9,29 +9,37 @@ from torch import Tensor
 from ..codes.matmul import product
 from ..grammar.inputs import Inputs, Summing, Sums
 from ..grammar.network import Judge, Network
-from ..grammar.nodes import Product
+from ..machine.journal import Journal
+from ..model.flow import Flow
 from ..model.network import Nouns, module_of
-from ..model.stack import Batch, intercepted
+from ..model.stack import ENTRY, Stack, Weights, intercepted
 from ..model.trace import Stage
 
 JUDGE_TOKENS = 4096  # for a search that must run the model for each option
 
 
 class Passes:
-    """Every stage of a layer takes its inputs from one pass through it, before any of its matrices has changed."""
+    """Every stage of a layer takes its inputs from one pass through it, before any of its matrices has changed.
 
-    def __init__(self, nouns: Nouns, tokens: Tensor) -> None:
-        self._nouns, self._stack, self._tokens = nouns, nouns.stack, tokens
-        self._batches: dict[str, dict[int, list[Batch]]] = {"original": {}, "changed": {}}  # by the layer they enter
-        self.finished: list[dict[str, Product]] = []  # the caller adds each layer's parameters
+    The caller keeps that layer's weights in `stack` while its words run.
+    """
+
+    def __init__(
+        self, nouns: Nouns, stack: Stack, weights: Mapping[str, Weights], batches: Sequence[Tensor], journal: Journal
+    ) -> None:
+        """`weights` are those of the "original" model and of the "changed" one."""
+        self._nouns, self._stack, self._weights, self._journal = nouns, stack, weights, journal
+        self._flows = {data: Flow(data, stack, journal, batches) for data in weights}
+        self._reached = dict.fromkeys(weights, ENTRY)  # the last step that the tokens have entered
+        self._tokens = sum(batch.numel() for batch in batches)
 
     def seen(self, layer: int) -> Callable[[Stage], dict[str, Inputs]]:
         sums, drifts = cache(partial(self._sums, layer)), cache(partial(self._drifts, layer))
-        # A stage that writes to the stream follows one that has made up for the drift, and must not do so again.
+        leading = self._leading(layer)
         return lambda stage: {
             "original": Inputs(lambda: sums("original")[stage.name]),
             "changed": Inputs(
-                lambda: sums("changed")[stage.name], None if stage.stream else lambda: drifts()[stage.name]
+                lambda: sums("changed")[stage.name], (lambda: drifts()[stage.name]) if stage in leading else None
             ),
         }
 
@@ -41,7 +49,7 @@ class Passes:
         path = stage.name
         while not all(name.startswith(f"{path}.") for name in stage.linears):
             path = module_of(path)
-        block, calls = self._nouns.model.get_submodule(path), []
+        block, calls = self._stack.model.get_submodule(path), []
 
         def record(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
             output = forward(*arguments, **options)
@@ -55,56 +63,65 @@ class Passes:
             with self._stack.substituted(before | weights(values)):
                 return sum((_first(call()) - wanted).square().sum().item() for call, wanted in calls)
 
+        flow = self._flow(network.data, layer)
         before = weights({name: matrix.contracted() for name, matrix in network.matrices.items()})
-        batches = self._entering(network.data, layer)[:: -(-self._tokens.numel() // JUDGE_TOKENS)]
         with self._stack.substituted(before), intercepted({block: record}):
-            for batch in batches:
-                self._stack.run(layer, batch)
+            for i in range(0, len(flow.tokens), -(-self._tokens // JUDGE_TOKENS)):
+                self._stack.run(layer, flow.batch(layer, i))
         return error
 
-    def _entering(self, data: str, layer: int) -> list[Batch]:
-        known = self._batches[data]
-        if not known:
-            known[0] = self._stack.enter(self._tokens)
-        while layer not in known:
-            at = max(known)
-            changes = self.finished[at] if data == "changed" else {}
-            with self._stack.substituted({name: self._nouns.shaped(name, p.dense()) for name, p in changes.items()}):
-                known[at + 1] = [self._stack.run(at, batch) for batch in known.pop(at)]
-        self._batches[data] = {at: batches for at, batches in known.items() if at >= layer}
-        return known[layer]
+    def leave(self, layer: int) -> None:
+        """Take the tokens through a finished layer now, so that it and the next are not held together."""
+        for data, flow in self._flows.items():
+            if self._reached[data] == layer < self._stack.head - 1:
+                self._flow(data, layer + 1)
+            self._journal.finish(flow.series(layer), drop=[flow.series(layer)])
 
-    def _run(self, layer: int, batch: Batch) -> tuple[dict[str, Tensor], Batch]:
-        """Each stage's inputs, [tokens, columns], and the layer's output."""
-        inputs = {}
+    def _flow(self, data: str, layer: int) -> Flow:
+        """Brought as far as the start of `layer`."""
+        flow = self._flows[data]
+        for step in range(self._reached[data], layer):
+            flow.pass_through(step, self._weights[data], map)
+            self._journal.finish(flow.series(step), drop=[flow.series(step)])
+            self._reached[data] = step + 1
+        return flow
+
+    def _leading(self, layer: int) -> list[Stage]:
+        """The stages that make up for the drift. One that follows another in its block must not do so again."""
+        firsts: dict[str, Stage] = {}
+        for stage in self._nouns.trace.stages[layer]:
+            firsts.setdefault(module_of(module_of(stage.name)), stage)
+        return [stage for stage in firsts.values() if not stage.stream]
+
+    def _inputs(self, data: str, layer: int, i: int, stages: Sequence[Stage]) -> dict[str, Tensor]:
+        """What batch `i` brings to each stage, [tokens, columns]. The original's output is kept for the next layer."""
+        flow, inputs = self._flow(data, layer), {}
 
         def record(name: str, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
             inputs[name] = x.flatten(0, -2)
             return forward(x)
 
-        with intercepted({self._stack.sites[s.name]: partial(record, s.name) for s in self._nouns.trace.stages[layer]}):
-            return inputs, self._stack.run(layer, batch)
+        with intercepted({self._stack.sites[stage.name]: partial(record, stage.name) for stage in stages}):
+            output = self._stack.run(layer, flow.batch(layer, i))
+        if data == "original":
+            flow.put(layer, i, output)
+            if i == len(flow.tokens) - 1:
+                self._reached[data] = layer + 1
+        return inputs
 
     def _sums(self, layer: int, data: str) -> dict[str, Sums]:
-        stages, outputs = self._nouns.trace.stages[layer], []
-        summing = {s.name: Summing(self._stack.sites[s.name].weight.shape[1], self._tokens.numel()) for s in stages}
-        for batch in self._entering(data, layer):
-            inputs, output = self._run(layer, batch)
-            outputs += [output] * (data == "original")
-            for name, x in inputs.items():
+        summing: dict[str, Summing] = {}
+        for i in range(len(self._flows[data].tokens)):
+            for name, x in self._inputs(data, layer, i, self._nouns.trace.stages[layer]).items():
+                summing[name] = summing.get(name) or Summing(x.shape[1], self._tokens)
                 summing[name].add(x)
-        if outputs:
-            self._batches[data][layer + 1] = outputs
         return {name: total.sums() for name, total in summing.items()}
 
     def _drifts(self, layer: int) -> dict[str, Tensor]:
         drifts: dict[str, Tensor] = {}
-        outputs = []
-        for original, changed in zip(self._entering("original", layer), self._entering("changed", layer), strict=True):
-            (wanted, output), (got, _) = self._run(layer, original), self._run(layer, changed)
-            outputs.append(output)
+        for i in range(len(self._flows["changed"].tokens)):
+            wanted, got = (self._inputs(data, layer, i, self._leading(layer)) for data in ("original", "changed"))
             drifts = {name: product((wanted[name] - x).T, x).add_(drifts.get(name, 0)) for name, x in got.items()}
-        self._batches["original"][layer + 1] = outputs
         return drifts
 
 

@@ -1,146 +1,149 @@
 """Native files: safetensors that hold a model's packed nodes, config and tokenizer, and nothing that is ever run."""
 
-import json
+import math
 import os
 import tempfile
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
-from functools import lru_cache
-from itertools import accumulate, chain
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
 from ..codes.bounds import is_finite
+from ..codes.float_formats import WideFloat
 from ..errors import InputError
-from ..files import replacing
-from ..grammar.nodes import Link, Product, contract
+from ..grammar.nodes import Link, contract
 from ..grammar.text import read
 from ..grammar.word import Word
-from ..model.shortcuts import SHORTCUTS, add_shortcuts, install
-from ..model.source import Source, without_weights
-from ..model.stack import Stack, empty_stack
-from .native_header import FORMAT, KEY, Manifest, StoredNode, StoredParameter, damaged, entry, opened
+from ..model.network import as_stored
+from ..model.shortcuts import Shortcut, add_shortcuts, install, is_shortcut
+from ..model.source import HEAD, Source, without_weights
+from ..model.stack import Stack, empty_stack, intercepted
+from ..model.stored import Rows, Stored, list_tensors
+from ..model.trace import trace
+from .native_header import Manifest, StoredParameter, damaged, entry, opened
 
 BLANK = "0" * 8  # the checksum, while it is being worked out
-
-
-class NativeFile:
-    """A file that is yet to be written, whose size is already known."""
-
-    def __init__(self, source: Source, program: str, model: PreTrainedModel, products: Mapping[str, Product]) -> None:
-        """`model` gives the shape of each parameter, and `products` its values."""
-        self._files, self._nodes = source.files(), [node for product in products.values() for node in product.nodes]
-        self._manifest = Manifest(
-            format=FORMAT,
-            checksum=BLANK,
-            model=Path(source.name).name.encode(errors="replace").decode(),
-            program=program,
-            original_parameters=source.parameters,
-            files=tuple(self._files),
-            parameters={name: _stored(model.get_parameter(name), product) for name, product in products.items()},
-        )
-        self._sizes = [*map(len, self._files.values()), *(node.bytes for node in self._nodes)]
-
-    @property
-    def bytes(self) -> int:
-        return len(self._header(self._manifest)) + sum(self._sizes)
-
-    def write(self, path: Path) -> None:
-        checksum = _checksum(self._manifest, [])
-        with replacing(path) as partial, partial.open("wb") as file:
-            file.write(self._header(self._manifest))
-            for data in chain(self._files.values(), (node.packed().tobytes() for node in self._nodes)):
-                file.write(data)
-                checksum = zlib.crc32(data, checksum)
-            file.seek(0)
-            file.write(self._header(self._manifest.model_copy(update={"checksum": f"{checksum:08x}"})))
-
-    def _header(self, manifest: Manifest) -> bytearray:
-        """Written here because the safetensors package cannot give its length first, nor write an array at a time."""
-        header: dict[str, Any] = {"__metadata__": {KEY: manifest.text()}}
-        for name, size, end in zip(manifest.entries, self._sizes, accumulate(self._sizes), strict=True):
-            header[name] = {"dtype": "U8", "shape": [size], "data_offsets": [end - size, end]}
-        text = json.dumps(header, separators=(",", ":")).encode()
-        text += b" " * (-len(text) % 8)
-        return bytearray(len(text).to_bytes(8, "little") + text)
-
-
-def load_native(path: str | os.PathLike[str]) -> PreTrainedModel:
-    """The model in float32, with every matrix decoded."""
-    path = Path(path)
-    with _contents(path) as (manifest, arrays, source):
-        shapes = {name: parameter.shape for name, parameter in manifest.parameters.items()}
-        weights = ((name, _decoded(path, name, parameter, arrays)) for name, parameter in manifest.parameters.items())
-        if any(SHORTCUTS[0] in name for name in shapes):
-            model = _with_shortcuts(path, source, shapes, weights)
-        elif shapes == source.shapes:
-            model = source.load(torch.float32, dict(weights))
-        else:
-            raise damaged(path, "its parameters are not those that its config describes")
-        model.generation_config = source.generation_config() or model.generation_config
-    return model
+OTHER_PARAMETERS = "its parameters are not those that its config describes"
 
 
 @dataclass(frozen=True)
 class NativeWeights:
-    state: dict[str, Tensor]
+    """A file whose checksum is right. Each parameter is decoded when it is asked for."""
 
-    def tensor(self, name: str, rows: slice | Tensor | None = None) -> Tensor:
-        return self.state[name] if rows is None else self.state[name][rows]
+    path: Path
+    parameters: dict[str, StoredParameter]
+    arrays: dict[str, Stored]
+    source: Source  # its own config and tokenizer
+
+    @property
+    def shortcuts(self) -> bool:
+        return any(map(is_shortcut, self.parameters))
+
+    def tensor(self, name: str, rows: Rows = None) -> Tensor:
+        """As `Source.tensor`, in float32. Of plain floats, as tables and heads are, only `rows` are read."""
+        name = name if name in self.parameters or name != HEAD else next(iter(self.source.shapes))
+        parameter = self.parameters[name]
+        arrays = [self.arrays[entry(name, i)] for i in range(len(parameter.nodes))]
+        code = _code(parameter.nodes[0].type)
+        plain = isinstance(code, WideFloat) and len(arrays) == 1 and name not in self.source.transposed
+        if plain and arrays[0].shape == (math.prod(parameter.shape) * code.dtype.itemsize,):
+            values = replace(arrays[0], kind=code.name.upper(), shape=parameter.shape).read(rows).float()
+        else:
+            try:
+                values = as_stored(self.source, name, decoded(parameter, map(_bytes, arrays))).contiguous()
+            except (ValueError, IndexError) as error:
+                raise damaged(self.path, f"{name}: {error}") from error
+            values = values if rows is None else values[rows]
+        if values.numel() and not is_finite(values):
+            raise damaged(self.path, f"{name} holds NaN or infinity")
+        return values
 
 
 def native_weights(path: Path, device: torch.device) -> tuple[NativeWeights, Stack]:
-    """A file's weights, and the model that they go into."""
-    model = load_native(path)
-    state = model.state_dict()
-    return NativeWeights(state), empty_stack(model.config, torch.float32, device, any(SHORTCUTS[0] in n for n in state))
+    """A file's weights, none of them decoded yet, and the model that they go into."""
+    with _contents(path) as weights:
+        _check_parameters(weights)
+    stack = empty_stack(weights.source.config, torch.float32, device, weights.shortcuts)
+    if not weights.shortcuts:
+        trace(stack)
+    return weights, stack
+
+
+def load_native(path: str | os.PathLike[str]) -> PreTrainedModel:
+    """The model in float32, with every matrix decoded."""
+    with _contents(Path(path)) as weights:
+        _check_parameters(weights)
+        source, state = weights.source, {name: weights.tensor(name) for name in weights.parameters}
+        model = source.load(torch.float32, _zeros(source.shapes) if weights.shortcuts else state)
+        if weights.shortcuts:
+            add_shortcuts(model)
+            install(model, state)
+        model.generation_config = source.generation_config() or model.generation_config
+    return model.eval()
 
 
 def native_tokenizer(path: str | os.PathLike[str]) -> PreTrainedTokenizerFast:
-    with _contents(Path(path)) as (_, _, source):
-        return source.tokenizer
+    with _contents(Path(path)) as weights:
+        return weights.source.tokenizer
 
 
 def check_vocabulary(path: Path, source: Source) -> None:
     """Refuse a file whose tokens do not mean what they mean to `source`."""
-    with _contents(path) as (_, _, own):
+    with _contents(path) as weights:
+        own = weights.source
         if own.config.vocab_size != source.config.vocab_size or not (
             own.files() == source.files() or own.tokenizer.get_vocab() == source.tokenizer.get_vocab()
         ):
             raise InputError(f"{path} has another vocabulary than {source.name}. Name the model that it was made from.")
 
 
-def _stored(parameter: Tensor, product: Product) -> StoredParameter:
-    nodes = (StoredNode(type=str(node.type), shape=node.shape, **asdict(node.link)) for node in product.nodes)
-    return StoredParameter(shape=tuple(parameter.shape), nodes=tuple(nodes))
+def checksum(manifest: Manifest, chunks: Iterable[memoryview]) -> int:
+    total = zlib.crc32(manifest.model_copy(update={"checksum": BLANK}).text().encode())
+    for chunk in chunks:
+        total = zlib.crc32(chunk, total)
+    return total
 
 
-def _checksum(manifest: Manifest, arrays: Iterable[np.ndarray]) -> int:
-    checksum = zlib.crc32(manifest.model_copy(update={"checksum": BLANK}).text().encode())
-    for array in arrays:
-        checksum = zlib.crc32(array.data, checksum)
-    return checksum
+def stored_shape(source: Source, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(as_stored(source, name, torch.empty(shape, device="meta")).shape)
+
+
+def decoded(parameter: StoredParameter, arrays: Iterable[np.ndarray]) -> Tensor:
+    """From the bytes of each node. Damaged ones raise ValueError or IndexError."""
+    nodes = []
+    for node, array in zip(parameter.nodes, arrays, strict=True):
+        values = _code(node.type).unpack(array, *node.shape)
+        if values.shape != node.shape:
+            raise ValueError(f"{node.type} cannot hold its shape")
+        nodes.append((Link(node.role, node.axis, node.group), values))
+    return contract(nodes[0][1], nodes[1:]).T.reshape(parameter.shape)
 
 
 @contextmanager
-def _contents(path: Path) -> Iterator[tuple[Manifest, dict[str, np.ndarray], Source]]:
-    """The manifest, the arrays, and the config and tokenizer, which are read just as a checkpoint's are."""
-    with opened(path) as (manifest, file):
-        arrays = {name: file.get_tensor(name) for name in manifest.entries}
-    if _checksum(manifest, arrays.values()) != int(manifest.checksum, 16):
+def _contents(path: Path) -> Iterator[NativeWeights]:
+    """The config and tokenizer are read just as a checkpoint's are, from a folder that lasts as long as the block."""
+    with opened(path) as (manifest, _):
+        arrays = list_tensors(path)
+    chunks = (chunk for name in manifest.entries for chunk in arrays[name].chunks())
+    if checksum(manifest, chunks) != int(manifest.checksum, 16):
         raise damaged(path, "its checksum does not match")
     with tempfile.TemporaryDirectory() as scratch:
         for name in manifest.files:
             Path(scratch, name).parent.mkdir(exist_ok=True)
-            Path(scratch, name).write_bytes(arrays[entry(name)].data)
-        yield manifest, arrays, without_weights(Path(scratch), str(path))
+            Path(scratch, name).write_bytes(_bytes(arrays[entry(name)]).data)
+        yield NativeWeights(path, manifest.parameters, arrays, without_weights(Path(scratch), str(path)))
+
+
+def _bytes(array: Stored) -> np.ndarray:
+    return replace(array, shape=(1, *array.shape)).read()[0].numpy()
 
 
 @lru_cache(maxsize=64)
@@ -151,41 +154,46 @@ def _code(text: str) -> Any:
     return type.value
 
 
-def _decoded(path: Path, name: str, parameter: StoredParameter, arrays: dict[str, np.ndarray]) -> Tensor:
-    nodes = []
-    for i, node in enumerate(parameter.nodes):
+def _check_parameters(weights: NativeWeights) -> None:
+    """All that can be known without decoding."""
+    source, shapes = weights.source, {name: parameter.shape for name, parameter in weights.parameters.items()}
+    for name, parameter in weights.parameters.items():
         try:
-            values = _code(node.type).unpack(arrays.pop(entry(name, i)), *node.shape)
-        except (ValueError, IndexError) as error:
-            raise damaged(path, f"{name}: {error}") from error
-        if values.shape != node.shape:
-            raise damaged(path, f"{name} does not have a shape that {node.type} can hold")
-        nodes.append((Link(node.role, node.axis, node.group), values))
-    dense = contract(nodes[0][1], nodes[1:]).T.reshape(parameter.shape).contiguous()
-    if not is_finite(dense):
-        raise damaged(path, f"{name} holds NaN or infinity")
-    return dense
+            for node in parameter.nodes:
+                _code(node.type)
+        except ValueError as error:
+            raise damaged(weights.path, f"{name}: {error}") from error
+    if weights.shortcuts:
+        _check_stream(weights.path, source.config, shapes)
+    elif shapes != {name: stored_shape(source, name, shape) for name, shape in source.shapes.items()}:
+        raise damaged(weights.path, OTHER_PARAMETERS)
 
 
-def _with_shortcuts(
-    path: Path, source: Source, shapes: dict[str, tuple[int, ...]], weights: Iterable[tuple[str, Tensor]]
-) -> PreTrainedModel:
-    """A model whose stream may be narrower than its config says, and differ in width from point to point."""
-    model = source.load(torch.float32, {name: torch.zeros(()).expand(shape) for name, shape in source.shapes.items()})
+def _check_stream(path: Path, config: Any, shapes: dict[str, tuple[int, ...]]) -> None:
+    """It may be narrower than the config says, and differ in width from point to point."""
     try:
-        add_shortcuts(model)
+        stack = empty_stack(config, torch.float32, shortcuts=True)
     except AttributeError as error:
         raise damaged(path, "its config is of a model that cannot have shortcuts") from error
-    full, width = {name: tuple(p.shape) for name, p in model.named_parameters()}, source.config.hidden_size
-    if shapes.keys() != full.keys() or not all(_narrowed(shapes[name], full[name], width) for name in full):
-        raise damaged(path, "its parameters are not those that its config describes")
-    install(model, dict(weights))
+    full = {name: tuple(tensor.shape) for name, tensor in stack.model.state_dict().items()}
+    if shapes.keys() != full.keys() or not all(_narrowed(shapes[n], full[n], config.hidden_size) for n in full):
+        raise damaged(path, OTHER_PARAMETERS)
+
+    def shape_alone(module: Any, _: object, x: Tensor) -> Tensor:
+        return (x @ module.weight[0])[..., None] + module.weight[:, 0] + (0 if module.bias is None else module.bias)
+
+    products: list[nn.Module] = [module for module in stack.model.modules() if isinstance(module, nn.Linear | Shortcut)]
     try:
-        if model(torch.zeros(1, 1, dtype=torch.long), use_cache=False).logits.shape[-1] != source.config.vocab_size:
-            raise RuntimeError
+        with stack.substituted(_zeros(shapes)), intercepted({m: partial(shape_alone, m) for m in products}):
+            if stack.model(torch.zeros(1, 1, dtype=torch.long), use_cache=False).logits.shape[-1] != config.vocab_size:
+                raise RuntimeError
     except RuntimeError as error:
         raise damaged(path, "the widths of its stream do not agree") from error
-    return model.eval()
+
+
+def _zeros(shapes: dict[str, tuple[int, ...]]) -> dict[str, Tensor]:
+    """They take no memory."""
+    return {name: torch.zeros(()).expand(shape) for name, shape in shapes.items()}
 
 
 def _narrowed(shape: tuple[int, ...], full: tuple[int, ...], width: int) -> bool:
