@@ -5,7 +5,7 @@ import os
 import platform
 import secrets
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -43,15 +43,31 @@ def check_writable(path: Path, inputs: Iterable[Path] = ()) -> None:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A temporary name to write to, which becomes `path` only if the block finishes."""
+    with beside(path) as partial:
+        yield partial
+        publish({partial: path})
+
+
+@contextmanager
+def beside(path: Path) -> Iterator[Path]:
+    """A temporary name for work towards `path`. Nothing is left under it."""
     partial = _beside(path)
     try:
         with _writing(path):
             yield partial
-            with partial.open("r+b") as file:
-                os.fsync(file.fileno())
-            partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def publish(moves: Mapping[Path, Path], earlier: Iterable[Path] = ()) -> None:
+    """Give finished files their names, in order, once all are safely on disk and the `earlier` ones are gone."""
+    for partial in moves:
+        with partial.open("r+b") as file:
+            os.fsync(file.fileno())
+    for path in earlier:
+        path.unlink()
+    for partial, path in moves.items():
+        partial.replace(path)
 
 
 def _beside(path: Path) -> Path:

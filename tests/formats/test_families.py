@@ -246,7 +246,7 @@ def test_a_window_that_llama_cpp_ignores_ends_the_context(tmp_path):
         ("gemma4", {"rope_parameters": {FULL: SLOWED, SLIDING: SLOWED}}, "rope"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "inverse"),
         ("gpt2", {"activation_function": "relu"}, "relu"),
-        ("granite", {}, "granite"),
+        ("granite", {}, "granite.*--base"),
     ],
 )
 def test_a_model_that_llama_cpp_would_run_differently_is_refused(name, settings, cause, tmp_path):

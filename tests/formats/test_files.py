@@ -168,12 +168,6 @@ def test_another_vocabulary_is_refused(sixteen, tmp_path):
         read_weights(sixteen, open_source(save_weights(tmp_path)))
 
 
-def test_a_split_file_is_refused(source, sixteen, llama_cpp, tmp_path):
-    llama_cpp("llama-gguf-split", "--split-max-tensors", 10, sixteen, tmp_path / "part")
-    with pytest.raises(InputError, match="split"):
-        read_weights(tmp_path / "part-00001-of-00002.gguf", source)
-
-
 def test_a_truncated_file_is_refused(source, sixteen, tmp_path):
     whole, header = sixteen.read_bytes(), inspect_gguf(sixteen).header_bytes
     for size in [0, 3, 10, 24, 1000, header - 40, header, len(whole) - 1]:

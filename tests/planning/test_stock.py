@@ -8,6 +8,7 @@ import gguf
 import numpy as np
 import pytest
 from support import oracle
+from support.bases import save_base
 from support.families import TOKENIZERS, WRITTEN, save_config, save_family
 from support.published import PUBLISHED
 from support.tiny import save_model
@@ -143,6 +144,15 @@ def test_every_familys_size(family, llama_cpp, tmp_path):
     for recipe in ("Q4_K_M", "MXFP4_MOE"):
         llama_cpp("llama-quantize", tmp_path / "model.gguf", tmp_path / "out.gguf", recipe, 1)
         assert (tmp_path / "out.gguf").stat().st_size == stock_bytes(layout_of(source), recipe), recipe
+
+
+@pytest.mark.parametrize(("family", "split_kv"), [("granite", True), ("deepseek_v3", True), ("deepseek_v3", False)])
+def test_a_base_has_llama_cpps_types_and_size(family, split_kv, llama_cpp, tmp_path):
+    model = save_family(tmp_path / "model", family)
+    source = open_source(model, base=save_base(model, tmp_path / "base.gguf", split_kv=split_kv))
+    assert_types_match(layout_of(source), llama_cpp, tmp_path, gguf_contents(source).metadata)
+    llama_cpp("llama-quantize", source.base, tmp_path / "out.gguf", "Q4_0", 1)
+    assert (tmp_path / "out.gguf").stat().st_size == stock_bytes(layout_of(source), "Q4_0")
 
 
 def test_the_recipes_are_those_that_llama_quantize_lists(llama_cpp):

@@ -8,6 +8,8 @@ from typing import NamedTuple
 from ..effort import Effort
 from ..errors import InputError
 from ..files import check_writable
+from ..formats.base import open_base
+from ..formats.split import existing_parts, part_paths
 from ..planning.budget import parse_size
 
 PathLike = str | os.PathLike[str]
@@ -39,6 +41,34 @@ def as_output(value: PathLike, suffix: str | None, inputs: Iterable[Path] = ()) 
     if not suffix and path.suffix.lower() in (".gguf", ".lamq", ".safetensors"):
         raise InputError(f"This command writes JSON, and {path} is a model file's name. Name it {path.stem}.json.")
     return path
+
+
+class Output(NamedTuple):
+    """A GGUF file to write."""
+
+    path: Path
+    split_size: int | None
+
+    def disk(self, size: int) -> int:
+        """The room that writing `size` bytes takes: splitting holds one part twice."""
+        return size + min(size, self.split_size or 0)
+
+
+def as_gguf_output(value: PathLike, split_size: str | int | None, inputs: list[Path]) -> Output:
+    path = as_output(value, ".gguf", inputs)
+    for part in () if split_size is None else (*part_paths(path, 1), *existing_parts(path)):
+        check_writable(part, inputs)
+    return Output(path, as_split_size(split_size))
+
+
+def as_split_size(value: str | int | None) -> int | None:
+    return None if value is None else parse_size(value.strip() if isinstance(value, str) else f"{value}B")
+
+
+def as_base(value: PathLike | None) -> tuple[Path | None, list[Path]]:
+    """Its first part, and all its parts. Links are not followed, since a part's neighbours are found by name."""
+    parts = [] if value is None else [part.absolute() for part in open_base(as_path(value)).parts]
+    return parts[0] if parts else None, parts
 
 
 def model_files(model: PathLike) -> list[Path]:

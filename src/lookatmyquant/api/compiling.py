@@ -1,12 +1,16 @@
 """`compile`, and its steps that need the model. A mistyped argument is refused before torch is imported."""
 
+import os
+
 from ..errors import InputError
 from ..planning import Budget, Plan, Profile, load_plan, parse_pins
 from .arguments import (
     PathLike,
     Paths,
     Pins,
+    as_base,
     as_effort,
+    as_gguf_output,
     as_output,
     as_path,
     as_resources,
@@ -26,6 +30,8 @@ def compile(
     like: str | None = None,
     max_kl: float | None = None,
     pin: Pins = (),
+    base: PathLike | None = None,
+    split_size: str | int | None = None,
     calibration: Paths | None = None,
     effort: str = "default",
     seed: int = 0,
@@ -35,19 +41,21 @@ def compile(
 ) -> Built:
     """Measure, plan, build and check: the GGUF file closest to `model` within one budget."""
     budget, pins, files = Budget.parse(size, bpw, like, max_kl), parse_pins(pin), calibration_files(calibration)
-    level, seed, path = as_effort(effort), as_seed(seed), as_output(output, ".gguf", files or [])
+    level, seed, (base, inputs) = as_effort(effort), as_seed(seed), as_base(base)
+    target = as_gguf_output(output, split_size, [*inputs, *(files or [])])
     if files is None and budget.max_kl is not None:
         raise InputError("--max-kl needs calibration to predict KL. Drop --calibration none, or give a size.")
     resources = as_resources(device, max_memory, ray)
     from . import steps
 
-    return steps.compile(model, path, budget, pins, files, level, seed, resources)
+    return steps.compile(model, base, target, budget, pins, files, level, seed, resources)
 
 
 def measure(
     model: PathLike,
     output: PathLike | None = None,
     *,
+    base: PathLike | None = None,
     calibration: Paths | None = None,
     effort: str = "default",
     seed: int = 0,
@@ -57,11 +65,12 @@ def measure(
 ) -> Profile:
     """The damage that each type does to each piece of `model`."""
     files, level, seed = calibration_files(calibration), as_effort(effort), as_seed(seed)
-    path = None if output is None else as_output(output, None, [*(files or []), *model_files(model)])
+    base, inputs = as_base(base)
+    path = None if output is None else as_output(output, None, [*inputs, *(files or []), *model_files(model)])
     resources = as_resources(device, max_memory, ray)
     from . import steps
 
-    profile = steps.measure(model, files, level, seed, resources)
+    profile = steps.measure(model, base, files, level, seed, resources)
     if path:
         profile.save(path)
     return profile
@@ -72,22 +81,31 @@ def build(
     output: PathLike,
     *,
     model: PathLike | None = None,
+    base: PathLike | None = None,
+    split_size: str | int | None = None,
     device: str = "auto",
     max_memory: str | int | None = None,
     ray: str | None = None,
 ) -> Built:
-    """Write and check the file that `plan` describes. Give `model` if it has moved since it was measured."""
-    path = as_output(output, ".gguf", [] if isinstance(plan, Plan) else [as_path(plan)])
+    """Write and check the file that `plan` describes. Give `model` or `base` if it has moved since it was measured."""
+    own = [] if isinstance(plan, Plan) else [as_path(plan)]
     plan = plan if isinstance(plan, Plan) else load_plan(as_path(plan))
+    if base is None and plan.model.base and not os.path.exists(base := plan.model.base.path):  # noqa: PTH110
+        raise InputError(f"The plan's base, {base}, is no longer there. Say where it is with --base.")
+    base, inputs = as_base(base)
+    target = as_gguf_output(output, split_size, [*own, *inputs])
     resources = as_resources(device, max_memory, ray)
     from . import steps
 
-    return steps.build(plan, path, model, resources)
+    return steps.build(plan, target, model, base, resources)
 
 
-def convert(model: PathLike, output: PathLike) -> Written:
+def convert(
+    model: PathLike, output: PathLike, *, base: PathLike | None = None, split_size: str | int | None = None
+) -> Written:
     """Write the unquantized 16-bit GGUF file."""
-    path = as_output(output, ".gguf")
+    base, inputs = as_base(base)
+    target = as_gguf_output(output, split_size, inputs)
     from . import steps
 
-    return steps.convert(model, path)
+    return steps.convert(model, base, target)

@@ -1,7 +1,8 @@
 """`plan`, which needs neither the model nor torch."""
 
-from ..planning import Budget, Plan, Profile, load_profile, make_plan, parse_pins
-from .arguments import PathLike, Pins, as_output, as_path
+from ..planning import Budget, Plan, Profile, load_profile, parse_pins
+from .arguments import PathLike, Pins, as_output, as_path, as_split_size
+from .parts import plan_parts
 
 
 def plan(
@@ -13,13 +14,15 @@ def plan(
     like: str | None = None,
     max_kl: float | None = None,
     pin: Pins = (),
+    split_size: str | int | None = None,
 ) -> Plan:
     """Choose the type of every piece that does the least damage within one budget."""
-    budget, pins = Budget.parse(size, bpw, like, max_kl), parse_pins(pin)
+    budget, pins, limit = Budget.parse(size, bpw, like, max_kl), parse_pins(pin), as_split_size(split_size)
     path = (
         None if output is None else as_output(output, None, [] if isinstance(profile, Profile) else [as_path(profile)])
     )
-    result = make_plan(profile if isinstance(profile, Profile) else load_profile(as_path(profile)), budget, pins)
+    profile = profile if isinstance(profile, Profile) else load_profile(as_path(profile))
+    result = plan_parts(profile, budget, pins, limit)
     if path:
         result.save(path)
     return result

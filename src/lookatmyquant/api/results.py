@@ -7,8 +7,9 @@ from ..score.values import Score
 
 
 class Written(BaseModel):
-    path: str
-    bytes: int
+    path: str  # the first part, if it is split
+    parts: list[str] = []  # if it is split
+    bytes: int  # of all parts
     bits_per_weight: float  # of all stored tensors, over the original's parameter count
     types: dict[str, Total]
 

@@ -6,7 +6,7 @@ import torch
 
 from ..errors import InputError
 from ..formats.native import check_vocabulary, native_weights
-from ..formats.read import read_weights
+from ..formats.read import FileWeights, read_weights
 from ..machine.resources import Machine, open_machine
 from ..model.source import Source, open_source
 from ..model.stack import Stack, Weights, empty_stack
@@ -14,7 +14,7 @@ from ..score.kl import scoring, summary
 from ..text.choice import scoring_text
 from ..text.scoring import WINDOW, scoring_windows
 from ..text.tokens import window_length
-from .arguments import PathLike, Paths, as_count, as_paths, as_resources, as_seed, is_native
+from .arguments import PathLike, Paths, as_base, as_count, as_paths, as_resources, as_seed, is_native
 from .needs import scoring_needs
 from .results import Evaluation, FileScore
 
@@ -26,6 +26,7 @@ def eval(
     model: PathLike,
     files: Paths,
     *,
+    base: PathLike | None = None,
     text: Paths | None = None,
     windows: int = 16,
     seed: int = 0,
@@ -37,7 +38,7 @@ def eval(
     paths, count, seed = as_paths(files), as_count(windows, "--windows", 1, MAX_WINDOWS), as_seed(seed)
     if not paths:
         raise InputError("No file to score was given. Name at least one.")
-    resources, source = as_resources(device, max_memory, ray), open_source(model)
+    resources, source = as_resources(device, max_memory, ray), open_source(model, base=as_base(base)[0])
     length = window_length(source, WINDOW)
     texts = {str(path): scoring_windows(path, source.tokenizer, count, length) for path in as_paths(text or [])}
     with open_machine(*resources) as machine:
@@ -49,7 +50,8 @@ def eval(
                 results = scorer.compare(weights, stack)
                 overall = summary([window for result in results.values() for window in result])
                 by_text = {name: summary(result) for name, result in results.items()}
-                scores.append(FileScore(**dict(overall), path=str(path), bytes=path.stat().st_size, texts=by_text))
+                size = weights.file.size if isinstance(weights, FileWeights) else path.stat().st_size
+                scores.append(FileScore(**dict(overall), path=str(path), bytes=size, texts=by_text))
     return Evaluation(model=source.name, files=scores)
 
 

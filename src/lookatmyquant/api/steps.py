@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -9,26 +10,31 @@ import torch
 from ..building.gguf import build_gguf
 from ..effort import SETTINGS, Effort
 from ..errors import InputError
-from ..files import replacing
+from ..files import beside, publish
 from ..formats import write
+from ..formats.base import base_fingerprint
 from ..formats.inspection import inspect_gguf
+from ..formats.split import split_file
 from ..machine.resources import check_disk, open_machine
 from ..measuring.profile import measure_profile
 from ..measuring.subject import Subject
 from ..model.source import Source, open_source
-from ..planning import Budget, Pin, Plan, Profile, check_feasible, kept_choices, make_plan, replan
+from ..planning import BaseId, Budget, Pin, Plan, Profile, check_feasible, kept_choices, replan
+from ..planning.allocate import smallest_types
 from ..progress import say
 from ..text.calibration import Windows
 from ..text.choice import calibration_text
 from ..text.writing import windows_at_once
-from .arguments import PathLike, Resources
-from .needs import compiling_needs
+from .arguments import Output, PathLike, Resources
+from .needs import Needs, compiling_needs
+from .parts import check_parts, plan_parts, with_parts, within_parts
 from .results import Built, Written
 
 
 def compile(
     model: PathLike,
-    path: Path,
+    base: Path | None,
+    output: Output,
     budget: Budget,
     pins: Sequence[Pin],
     files: list[Path] | None,
@@ -36,39 +42,54 @@ def compile(
     seed: int,
     resources: Resources,
 ) -> Built:
-    with _opened(open_source(model), resources) as subject:
+    with _opened(open_source(model, base=base), resources) as subject:
         layout = subject.pieces.layout
+        check_parts(*write.planned(subject.source, smallest_types(layout, pins)), output.split_size)
+        layout = with_parts(layout, budget, pins, output.split_size)
         check_feasible(layout, budget, pins)
         size = min(budget.max_bytes(layout) or layout.parameters, 4 * layout.parameters + layout.header_bytes)
-        return _build(subject, make_plan(_measure(subject, files, effort, seed, path, size), budget, pins), path)
+        profile = _measure(subject, files, effort, seed, output, size)
+        return _build(subject, plan_parts(profile, budget, pins, output.split_size), output, pins)
 
 
-def measure(model: PathLike, files: list[Path] | None, effort: Effort, seed: int, resources: Resources) -> Profile:
-    with _opened(open_source(model), resources) as subject:
-        return _measure(subject, files, effort, seed)
+def measure(
+    model: PathLike, base: Path | None, files: list[Path] | None, effort: Effort, seed: int, resources: Resources
+) -> Profile:
+    with _opened(open_source(model, base=base), resources) as subject:
+        profile = _measure(subject, files, effort, seed)
+    if base is None:
+        return profile
+    known = BaseId(path=str(base), fingerprint=base_fingerprint(base))
+    return profile.model_copy(update={"model": profile.model.model_copy(update={"base": known})})
 
 
-def build(plan: Plan, path: Path, model: PathLike | None, resources: Resources) -> Built:
-    source = open_source(plan.model.name, plan.model.revision) if model is None else open_source(model)
+def build(plan: Plan, output: Output, model: PathLike | None, base: Path | None, resources: Resources) -> Built:
+    source = open_source(plan.model.name, plan.model.revision, base) if model is None else open_source(model, base=base)
+    if base and plan.model.base and base_fingerprint(base) != plan.model.base.fingerprint:
+        raise InputError(
+            f"{base} is not the base that this plan was measured with: its metadata or tensors differ. "
+            "Name the right one with --base, or measure and plan again."
+        )
     with _opened(source, resources) as subject:
         tokens = plan.calibration.fit.size + plan.calibration.check.size if plan.calibration else 0
         needs = compiling_needs(subject, SETTINGS[plan.effort], tokens, plan.bytes, measuring=False)
-        needs.check(subject.machine, path)
+        needs = _checked(needs, subject, output)
         if source.fingerprint != plan.model.fingerprint:
             raise InputError(
                 f"{source.name} is not the model that this plan was measured on: its weights, config or tokenizer "
                 "differ. Name the right one with --model, or measure and plan again."
             )
         needs.announce()
-        return _build(subject, plan, path)
+        return _build(subject, plan, output)
 
 
-def convert(model: PathLike, path: Path) -> Written:
-    source = open_source(model)
-    check_disk([(path.parent, 2 * source.parameters)])
-    with replacing(path) as partial:
+def convert(model: PathLike, base: Path | None, output: Output) -> Written:
+    source = open_source(model, base=base)
+    check_disk([(output.path.parent, output.disk(2 * source.parameters))])
+    check_parts(*write.planned(source, write.converted_types(source)), output.split_size)
+    with beside(output.path) as partial:
         write.convert(source, partial)
-        return _written(source, partial, path)
+        return _published(source, partial, output)
 
 
 @contextmanager
@@ -82,7 +103,7 @@ def _measure(
     files: Sequence[Path] | None,
     effort: Effort,
     seed: int,
-    output: Path | None = None,
+    output: Output | None = None,
     size: int | None = None,
 ) -> Profile:
     """Checks first that there is room to measure, and to build an `output` of that `size` afterwards."""
@@ -91,34 +112,50 @@ def _measure(
     tokens = text.fit.numel() + text.check.numel() if text else 0 if files is None else settings.tokens
     writing = files == [] and windows_at_once(source, settings.window, machine) > 0
     needs = compiling_needs(subject, settings, tokens, size, measuring=True, writing=writing)
-    needs.check(machine, output)
-    needs.announce()
+    _checked(needs, subject, output).announce()
     return measure_profile(subject, text or calibration_text(source, files, effort, seed, machine), effort, seed)
 
 
-def _build(subject: Subject, plan: Plan, path: Path) -> Built:
-    pins: Sequence[Pin] | None = None
-    with replacing(path) as partial:
+def _checked(needs: Needs, subject: Subject, output: Output | None) -> Needs:
+    needs = replace(needs, output=output.disk(needs.output)) if output else needs
+    needs.check(subject.machine, output.path if output else None)
+    return needs
+
+
+def _build(subject: Subject, plan: Plan, output: Output, pins: Sequence[Pin] | None = None) -> Built:
+    """Without `pins`, they are the plan's own and any edits to it."""
+    with beside(output.path) as partial:
         while True:
+            types = plan.types_for(subject.pieces.layout)
+            check_parts(*write.planned(subject.source, types), output.split_size, plan.max_bytes)
             score = build_gguf(subject, plan, partial)
             if plan.max_kl is None or plan.calibration is None or score.kl <= plan.max_kl:
                 break
             say(f"The file measures KL {score.kl:.4g}, which is over {plan.max_kl}. Planning again.")
             profile = measure_profile(subject, Windows.of(plan.calibration), plan.effort, plan.seed)
             pins = kept_choices(profile, plan) if pins is None else pins
-            plan = replan(profile, plan, score.kl, pins)
-        written = _written(subject.source, partial, path)
-    chats = bool(subject.source.tokenizer.chat_template)
+            plan = replan(within_parts(profile, output.split_size), plan, score.kl, pins)
+        written = _published(subject.source, partial, output)
+    chats, path = bool(subject.source.tokenizer.chat_template), written.path
     return Built(
         **dict(written),
         predicted_kl=plan.predicted_kl,
         measured_kl=score.kl,
         measured_kl_error=score.kl_error,
-        command=["llama-cli", "-m", str(path)] if chats else ["llama-completion", "-m", str(path), "-p", "Once"],
+        command=["llama-cli", "-m", path] if chats else ["llama-completion", "-m", path, "-p", "Once"],
     )
 
 
-def _written(source: Source, partial: Path, path: Path) -> Written:
-    found = inspect_gguf(partial)
-    bits = 8 * sum(total.bytes for total in found.types.values())
-    return Written(path=str(path), bytes=found.bytes, bits_per_weight=bits / source.parameters, types=found.types)
+def _published(source: Source, partial: Path, output: Output) -> Written:
+    found, parts = inspect_gguf(partial), []
+    if output.split_size:
+        parts = split_file(partial, output.path, output.split_size)
+    else:
+        publish({partial: output.path})
+    return Written(
+        path=str(parts[0] if parts else output.path),
+        parts=list(map(str, parts)),
+        bytes=sum(part.stat().st_size for part in parts) or found.bytes,
+        bits_per_weight=8 * sum(total.bytes for total in found.types.values()) / source.parameters,
+        types=found.types,
+    )

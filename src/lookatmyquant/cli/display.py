@@ -44,6 +44,7 @@ def _parts(result: BaseModel, output: str) -> Iterable[str | Table]:
                 yield from (printable(step) + "\n" for step in result.steps)
                 yield _cell(f"{result.program}: {result.matrix_bits_per_weight:.3f} bits per weight in the layers")
             yield _cell(f"Wrote {result.path}: {_size(result.bytes)}, {result.bits_per_weight:.3f} bits per weight")
+            yield from _split(result.parts)
             yield _types(result.types)
             if isinstance(result, Built):
                 yield f"Predicted KL  {_predicted(result.predicted_kl)}"
@@ -61,10 +62,15 @@ def _parts(result: BaseModel, output: str) -> Iterable[str | Table]:
             yield _scores(result)
         case Inspection():
             yield _cell(f"{result.path}: {_size(result.bytes)}, {result.bits_per_weight:.3f} bits per weight")
+            yield from _split(result.parts)
             yield _table(["Key", "Value"], [(k, str(v)[:LONGEST_VALUE]) for k, v in result.metadata.items()], names=2)
             rows = [(t.name, t.type, " x ".join(map(str, t.shape)), f"{t.bytes:,}") for t in result.tensors]
             yield _table(["Tensor", "Type", "Shape", "Bytes"], rows, names=2)
             yield _types(result.types)
+
+
+def _split(parts: Sequence[str]) -> Iterable[str]:
+    return (_cell(f"Part {number} of {len(parts)}: {part}") for number, part in enumerate(parts, 1))
 
 
 def _scores(result: Evaluation) -> Table:

@@ -23,25 +23,34 @@ def make_parser() -> ArgumentParser:
 
     command = verb("compile", "measure, plan, build and check in one go", "FILE.gguf")
     _model(command)
+    _base(command)
+    _split(command)
     _budget(command)
     _calibration(command)
     _resources(command)
 
     command = verb("measure", "find what each type costs each piece: the slow part, once per model", "PROFILE")
     _model(command)
+    _base(command)
     _calibration(command)
     _resources(command)
 
     command = verb("plan", "choose each piece's type for a budget, as editable JSON", "PLAN")
     command.add_argument("profile", metavar="PROFILE", help="a file from `lamq measure`")
+    _split(command, "leave room for `lamq build` to split the file at this size")
     _budget(command)
 
     command = verb("build", "write and check the file that a plan describes", "FILE.gguf")
     command.add_argument("plan", metavar="PLAN", help="a file from `lamq plan`")
     command.add_argument("--model", help="where the model is now, if it has moved since it was measured")
+    _base(command, "where the base is now, if it has moved since it was measured")
+    _split(command)
     _resources(command)
 
-    _model(verb("convert", "write the unquantized 16-bit file", "FILE.gguf"))
+    command = verb("convert", "write the unquantized 16-bit file", "FILE.gguf")
+    _model(command)
+    _base(command)
+    _split(command)
 
     command = verb("run", "run one program of the grammar on every layer matrix", "FILE.lamq")
     _model(command)
@@ -53,6 +62,7 @@ def make_parser() -> ArgumentParser:
     command = verb("eval", "score files against the original: KL, perplexity and top-1 agreement")
     _model(command)
     command.add_argument("files", nargs="+", metavar="FILE", help="anyone's files of that model")
+    _base(command)
     _files(command, "--text", "UTF-8 text to score on (default: text that the model writes)")
     command.add_argument("--windows", type=int, metavar="N", help="512-token windows of each text (default: 16)")
     _seed(command)
@@ -64,6 +74,16 @@ def make_parser() -> ArgumentParser:
 
 def _model(command: ArgumentParser) -> None:
     command.add_argument("model", metavar="MODEL", help="a Hugging Face id or a local folder")
+
+
+def _base(
+    command: ArgumentParser, summary: str = "a 16-bit file from llama.cpp's converter, for any other family"
+) -> None:
+    command.add_argument("--base", metavar="FILE.gguf", help=summary)
+
+
+def _split(command: ArgumentParser, summary: str = "write parts of at most this size, such as 48GB") -> None:
+    command.add_argument("--split-size", metavar="SIZE", help=summary)
 
 
 def _budget(command: ArgumentParser) -> None:

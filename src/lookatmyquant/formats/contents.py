@@ -1,26 +1,32 @@
 """What a model's GGUF file holds, whatever the types of its tensors."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import gguf
 import numpy as np
-from gguf import Keys
+from gguf import GGUF_DEFAULT_ALIGNMENT, Keys
 
 from ..errors import InputError
 from ..model.checkpoint import mtp_layers
 from ..model.source import HEAD, Source
+from ..planning.stock import left_alone
+from ..progress import say
+from . import mapping
+from .base import open_base
 from .families import FAMILIES
 from .families.family import Family
 from .header import Metadata
+from .matching import layer_of, match
 from .mtp import mtp_names
-from .slot import FUSED, Slot, halves, safe_type
+from .slot import EMBEDDING, FUSED, Slot, halves, listed, safe_type
+from .split import Gguf
+from .tensors import checksum
 from .vocabulary import tokenizer_metadata
 
-EMBEDDING, OUTPUT = "token_embd.weight", "output.weight"
 IN_FLOAT = ("ffn_gate_inp", "ffn_gate_inp_shexp", "ssm_conv1d")  # routers, and the kernels that llama.cpp needs in F32
 CARD_FIELDS = {
     "license": Keys.General.LICENSE,
@@ -35,6 +41,9 @@ class Contents:
     slots: tuple[Slot, ...]
     constants: dict[str, np.ndarray]
     unread: frozenset[str] = frozenset()  # tensors that others' files may hold and that change nothing
+    base: Gguf | None = None  # which then holds the constants, and the metadata that is written
+    copied: dict[str, int] = field(default_factory=dict)  # the checksums of its constants that the model runs
+    mapping: bytes = b""  # all that matching it found
 
     def setting(self, key: str, default: Any = None) -> Any:
         return self.metadata.get(key.format(arch=self.metadata[Keys.General.ARCHITECTURE]), default)
@@ -42,12 +51,14 @@ class Contents:
 
 @lru_cache(maxsize=1)  # planning, writing and reading back all ask, and a large vocabulary takes a second
 def gguf_contents(source: Source) -> Contents:
-    """Refuses a model that llama.cpp would not run as transformers does. Reads no weights."""
+    """Refuses a model that llama.cpp would not run as transformers does. Reads weights only to match a base."""
+    if source.base:
+        return _of_base(open_base(source.base), source)
     config = source.config
     if config.model_type not in FAMILIES:
         raise InputError(
-            f"{source.name} is a {config.model_type} model, which cannot be written to GGUF. "
-            f"Use a model of one of these types: {', '.join(FAMILIES)}."
+            f"{source.name} is a {config.model_type} model, which needs a base: make a 16-bit GGUF file of it with "
+            f"llama.cpp's convert_hf_to_gguf.py, and give that with --base. These need none: {', '.join(FAMILIES)}."
         )
     family = FAMILIES[config.model_type](config)
     for key, value in family.metadata.items():
@@ -73,6 +84,33 @@ def gguf_contents(source: Source) -> Contents:
         **vocabulary,
     }
     return Contents(metadata, tuple(slots), family.constants, family.unread)
+
+
+def _of_base(base: Gguf, source: Source) -> Contents:
+    slots, layers = match(base, source), source.config.num_hidden_layers
+    copied = {slot.name: checksum(base, slot.name) for slot in slots if not slot.sources}  # which also finds NaN
+    drafting = [name for name in copied if layer_of(name) >= layers]
+    copied = {name: total for name, total in copied.items() if layer_of(name) < layers}
+    if copied:
+        say(f"These match no parameter, so they are copied from the base and taken as exact: {listed([*copied])}.")
+    if drafting:
+        say(f"These are never run, so they have the base's values at a safe type: {listed(drafting)}.")
+    if fixed := [s.name for s in slots if s.sources and s.fixed and not left_alone(s.name, s.shape)]:
+        say(f"These are transposed, which no plan can weigh, so they have a safe type: {listed(fixed)}.")
+    return Contents(
+        base.metadata, tuple(slots), {}, frozenset(), base, copied, mapping.pack_mapping(source, slots, copied)
+    )
+
+
+def written_metadata(contents: Contents, mapped: bool = True) -> dict[str, Any]:
+    """For `pack_header`, but for the file's type. Without `mapped`, it is what llama-quantize would write."""
+    if contents.base is None:
+        return contents.metadata
+    fields: dict[str, Any] = {key: value for key, value in contents.base.packed.items() if key != mapping.KEY}
+    if contents.metadata.get(Keys.General.ALIGNMENT, GGUF_DEFAULT_ALIGNMENT) != GGUF_DEFAULT_ALIGNMENT:
+        fields[Keys.General.ALIGNMENT] = GGUF_DEFAULT_ALIGNMENT
+    fields.setdefault(Keys.General.QUANTIZATION_VERSION, gguf.GGML_QUANT_VERSION)
+    return fields | {mapping.KEY: np.frombuffer(contents.mapping, np.uint8)} if mapped else fields
 
 
 def _names(source: Source, family: Family) -> dict[str, str]:
@@ -117,8 +155,8 @@ def _description(source: Source) -> Metadata:
     }
     if source.revision:
         description[Keys.General.SOURCE_REPO_URL] = f"https://huggingface.co/{source.name}"
-    for field, key in CARD_FIELDS.items():
-        if values := _strings(source.card.get(field)):
+    for name, key in CARD_FIELDS.items():
+        if values := _strings(source.card.get(name)):
             description[key] = ",".join(values)
     if languages := _strings(source.card.get("language")):
         description[Keys.General.LANGUAGES] = languages

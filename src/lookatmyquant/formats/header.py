@@ -17,7 +17,7 @@ from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGUF_VERSION, GGMLQua
 
 from ..errors import InputError
 
-# An int is stored as uint32, a float as float32, a list as strings, and an array as its own type.
+# An int is stored as uint32, a float as float32, a list as strings, and numpy's values as their own type.
 Metadata = dict[str, bool | int | float | str | list[str] | np.ndarray]
 
 MAGIC = b"GGUF"
@@ -52,6 +52,7 @@ class Header:
     entries: dict[str, Entry]
     data_start: int
     file_bytes: int
+    packed: dict[str, bytes]  # each value of the metadata just as it is stored, which `pack_header` accepts
 
 
 def aligned(size: int, alignment: int = GGUF_DEFAULT_ALIGNMENT) -> int:
@@ -60,13 +61,15 @@ def aligned(size: int, alignment: int = GGUF_DEFAULT_ALIGNMENT) -> int:
 
 def pack_header(metadata: Mapping[str, Any], entries: Iterable[Entry]) -> bytes:
     """Everything before the first tensor's data. Its length does not depend on the types or offsets."""
-    tensors = [
-        _pack_string(e.name) + struct.pack(f"<I{len(e.shape)}QIQ", len(e.shape), *e.shape[::-1], e.type, e.offset)
-        for e in entries
-    ]
+    tensors = list(map(pack_entry, entries))
     fields = [_pack_string(key) + _pack_value(value) for key, value in metadata.items()]
     header = b"".join([MAGIC, struct.pack("<IQQ", GGUF_VERSION, len(tensors), len(fields)), *fields, *tensors])
     return header.ljust(aligned(len(header)), b"\0")
+
+
+def pack_entry(entry: Entry) -> bytes:
+    axes = len(entry.shape)
+    return _pack_string(entry.name) + struct.pack(f"<I{axes}QIQ", axes, *entry.shape[::-1], entry.type, entry.offset)
 
 
 def _pack_string(text: str) -> bytes:
@@ -75,6 +78,8 @@ def _pack_string(text: str) -> bytes:
 
 
 def _pack_value(value: Any) -> bytes:
+    if isinstance(value, bytes):
+        return value
     if isinstance(value, str):
         return struct.pack("<I", GGUFValueType.STRING) + _pack_string(value)
     if isinstance(value, list):
@@ -83,12 +88,12 @@ def _pack_value(value: Any) -> bytes:
     if isinstance(value, np.ndarray):
         kind = GGUFValueType[value.dtype.name.upper()]
         return struct.pack("<IIQ", GGUFValueType.ARRAY, kind, len(value)) + value.astype(NUMBERS[kind]).tobytes()
-    kind = {bool: GGUFValueType.BOOL, int: GGUFValueType.UINT32, float: GGUFValueType.FLOAT32}[type(value)]
+    kind = GGUFValueType[{bool: "BOOL", int: "UINT32", float: "FLOAT32"}.get(type(value)) or value.dtype.name.upper()]
     return struct.pack("<I", kind) + np.array(value, NUMBERS[kind]).tobytes()
 
 
 def read_header(path: Path) -> Header:
-    """The header of any GGUF file, checked so that every tensor lies whole inside the file."""
+    """The header of any GGUF file or part of one, checked so that every tensor lies whole inside the file."""
     if not os.path.isfile(path):  # noqa: PTH113 (pathlib raises on names that are too long)
         raise InputError(f"There is no file {path}. Give the path of a GGUF file.")
     try:
@@ -132,6 +137,12 @@ class _Cursor:
             raise _Damaged(f"its metadata has a nested array or an unknown type of value ({kind})")
         return np.frombuffer(self.take(count * NUMBERS[kind].itemsize), NUMBERS[kind])
 
+    def field(self) -> tuple[str, Any, bytes]:
+        """A key, its value, and the value's bytes."""
+        key, start, value = self.string(), self.position, self.value()
+        self.file.seek(start)
+        return key, value, self.file.read(self.position - start)
+
     def value(self) -> Any:
         kind = self.integer(4)
         if kind == GGUFValueType.STRING:
@@ -153,7 +164,8 @@ def _parse(cursor: _Cursor) -> Header:
     tensor_count, key_count = cursor.integer(8), cursor.integer(8)
     if max(tensor_count, key_count) > MAX_ENTRIES:
         raise _Damaged(f"it lists more than the limit of {MAX_ENTRIES:,} tensors or keys")
-    metadata = {cursor.string(): cursor.value() for _ in range(key_count)}
+    fields = [cursor.field() for _ in range(key_count)]
+    metadata = {key: value for key, value, _ in fields}
     entries = {entry.name: entry for entry in (_parse_entry(cursor) for _ in range(tensor_count))}
     if len(metadata) < key_count or len(entries) < tensor_count:
         raise _Damaged("it lists a key or a tensor twice")
@@ -167,7 +179,7 @@ def _parse(cursor: _Cursor) -> Header:
         end = entry.offset + entry.bytes
     if entries and data_start + end > cursor.file_bytes:
         raise _Damaged(f"it is cut short, at {cursor.file_bytes:,} of {data_start + end:,} bytes")
-    return Header(metadata, entries, data_start, cursor.file_bytes)
+    return Header(metadata, entries, data_start, cursor.file_bytes, {key: packed for key, _, packed in fields})
 
 
 def _parse_entry(cursor: _Cursor) -> Entry:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel
 
-from .header import read_header
+from .split import open_gguf
 
 SHORT_ARRAY = 16  # longer arrays are summarised
 
@@ -20,7 +20,8 @@ class StoredTensor(BaseModel):
     type: str
     shape: tuple[int, ...]  # torch order: the row is last
     bytes: int
-    offset: int  # from the start of the file
+    offset: int  # from the start of the file, or of its part
+    part: int = 0  # its index in `parts`
 
 
 class Total(BaseModel):
@@ -41,15 +42,20 @@ class Inspection(BaseModel):
     metadata: dict[str, Scalar | list[Scalar]]
     types: dict[str, Total]  # largest first
     tensors: list[StoredTensor]
+    parts: list[str] = []  # of a split file, whose sizes above are totals
 
 
 def inspect_gguf(path: Path) -> Inspection:
-    header = read_header(path)
+    file = open_gguf(path)
     tensors = [
-        StoredTensor(name=e.name, type=e.type.name, shape=e.shape, bytes=e.bytes, offset=header.data_start + e.offset)
-        for e in header.entries.values()
+        StoredTensor(
+            name=e.name, type=e.type.name, shape=e.shape, bytes=e.bytes, offset=h.data_start + e.offset, part=i
+        )
+        for i, h in enumerate(file.parts.values())
+        for e in h.entries.values()
     ]
-    return summarised(path, header.file_bytes, header.data_start, header.metadata, tensors)
+    found = summarised(path, file.size, sum(h.data_start for h in file.parts.values()), file.metadata, tensors)
+    return found.model_copy(update={"parts": list(map(str, file.parts))}) if len(file.parts) > 1 else found
 
 
 def summarised(

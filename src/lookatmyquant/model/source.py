@@ -6,9 +6,9 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -40,6 +40,8 @@ class Source:
     revision: str | None  # hub commit
     folder: Path
     described: Description
+    base: Path | None = None  # a 16-bit GGUF file of the model, whose layout and metadata ours are to have
+    _hashes: dict[str, str] = field(default_factory=dict, init=False)  # of the tensors that `scan` has read
 
     @property
     def config(self) -> Any:
@@ -50,6 +52,15 @@ class Source:
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Of the text model's parameters and saved buffers. The embedding is first, and stands for a tied head."""
         return self.described.shapes
+
+    @property
+    def table(self) -> str:
+        """The embedding's name."""
+        return next(iter(self.shapes))
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        """A tied head has the embedding's."""
+        return self.shapes[self._stored_as(name)]
 
     @property
     def transposed(self) -> frozenset[str]:
@@ -94,16 +105,18 @@ class Source:
     def fingerprint(self) -> str:
         """A hash of the weights, config and tokenizer, wherever they are kept and however they are sharded."""
 
-        def tensor_hash(weight: Weight) -> str:
+        def tensor_hash(name: str) -> str:
+            if name in self._hashes:
+                return self._hashes[name]
             digest = hashlib.sha256()
-            for part in weight.parts:
+            for part in self._weights[name].parts:
                 for chunk in part.chunks():
                     digest.update(chunk)
             return digest.hexdigest()
 
         parts = {name: hashlib.sha256(content).hexdigest() for name, content in self.files().items()}
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            parts.update(zip(self._weights, pool.map(tensor_hash, self._weights.values()), strict=True))
+            parts.update(zip(self._weights, pool.map(tensor_hash, self._weights), strict=True))
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
     def files(self) -> dict[str, bytes]:
@@ -131,6 +144,15 @@ class Source:
             raise InputError(f"{name} in {self.name} holds NaN or infinity. Download or save the model again.")
         return tensor
 
+    def scan(self, name: str, blocks: Sequence[slice]) -> Iterator[torch.Tensor]:
+        """`blocks` that cover a tensor in order. They are hashed on the way, which spares `fingerprint` a reading."""
+        weight, digest = self._weight(name), hashlib.sha256()
+        for rows in blocks:
+            digest.update((tensor := self.tensor(name, rows)).reshape(-1).view(torch.uint8).numpy().data)
+            if rows is blocks[-1] and all(part.dtype == weight.dtype for part in weight.parts):  # the stored bytes
+                self._hashes[name] = digest.hexdigest()
+            yield tensor
+
     def load(self, dtype: torch.dtype, weights: dict[str, torch.Tensor] | None = None) -> PreTrainedModel:
         """The whole model, ready for inference, with `weights` in place of its own if they are given."""
         weights = weights or {name: self.tensor(name).to(dtype) for name in self.shapes}
@@ -141,7 +163,10 @@ class Source:
         return model.eval().requires_grad_(False)
 
     def _weight(self, name: str) -> Weight:
-        return self._weights[name if name in self.shapes or name != HEAD else next(iter(self.shapes))]
+        return self._weights[self._stored_as(name)]
+
+    def _stored_as(self, name: str) -> str:
+        return name if name in self.shapes or name != HEAD else self.table
 
     @cached_property
     def _weights(self) -> dict[str, Weight]:
@@ -159,7 +184,7 @@ class Source:
                 yield path.relative_to(self.folder).as_posix(), content
 
 
-def open_source(model: str | os.PathLike[str], revision: str | None = None) -> Source:
+def open_source(model: str | os.PathLike[str], revision: str | None = None, base: Path | None = None) -> Source:
     """`model` is a local folder, or else a hub id."""
     given = os.fspath(model)
     local = os.path.expanduser(given)  # noqa: PTH111 (pathlib reads "" as ".", and raises on names that are too long)
@@ -173,7 +198,7 @@ def open_source(model: str | os.PathLike[str], revision: str | None = None) -> S
         name, commit = given, folder.name
     else:
         raise InputError(f"There is no folder {given!r}. Give a model's folder, or a hub id such as owner/name.")
-    source = Source(name, commit, folder, describe(folder, name))
+    source = Source(name, commit, folder, describe(folder, name), base)
     if source.described.own_code:
         say(f"{name} comes with its own code, which is not run: transformers' {source.config.model_type} is used.")
     if towers := source.described.towers:

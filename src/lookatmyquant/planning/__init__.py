@@ -9,12 +9,13 @@ from .pins import Pin, parse_pins
 from .plan import Plan, load_plan
 from .profile import Option, Profile, load_profile
 from .stock import RECIPES, stock_bytes, stock_types
-from .values import Array, ModelId
+from .values import Array, BaseId, ModelId
 
 __all__ = [
     "GGUF_MENU",
     "RECIPES",
     "Array",
+    "BaseId",
     "Budget",
     "Calibration",
     "Effort",

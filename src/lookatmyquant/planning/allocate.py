@@ -17,9 +17,12 @@ SAFETY = 0.95  # aim a little lower after a miss, since each try costs a whole b
 
 def check_feasible(layout: Layout, budget: Budget, pins: Sequence[Pin] = ()) -> None:
     """Refuse, with no measuring, pins and budgets that no plan could meet."""
-    pinned = pinned_types(layout, pins)
+    _check_room(layout, budget, layout.file_bytes(smallest_types(layout, pins)), bool(pins))
+
+
+def smallest_types(layout: Layout, pins: Sequence[Pin]) -> dict[str, str]:
     smallest = {piece.name: min(fitting_types(piece), key=piece.bytes_as) for piece in layout.pieces}
-    _check_room(layout, budget, layout.file_bytes(smallest | pinned), bool(pinned))
+    return smallest | pinned_types(layout, pins)
 
 
 def make_plan(profile: Profile, budget: Budget, pins: Sequence[Pin] = ()) -> Plan:

@@ -9,7 +9,7 @@ from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT
 from pydantic import Field, model_validator
 
 from ..errors import InputError
-from .values import Count, Positive, Value
+from .values import Count, Positive, Sparing, Value
 
 GGUF_MENU = (
     *("Q2_K", "Q3_K", "IQ4_XS", "Q4_0", "IQ4_NL", "Q4_K", "Q4_1", "Q5_0", "Q5_K", "Q5_1", "Q6_K", "Q8_0"),
@@ -61,8 +61,11 @@ def check_fits(tensor: Tensor, type_name: str) -> None:
         )
 
 
-class Layout(Value):
+class Layout(Sparing):
+    optional = ("extra_bytes",)
+
     header_bytes: Count  # everything before the first tensor's data
+    extra_bytes: Count = 0  # the part of that which llama.cpp's own files do not have
     parameters: Positive  # of the original model
     architecture: str = "llama"  # llama.cpp's name for it
     layers: Positive  # with any for multi-token prediction
@@ -78,6 +81,9 @@ class Layout(Value):
     def fixed_bytes(self) -> int:
         """The part of the file that no plan changes."""
         return self.header_bytes + sum(padded(t.bytes_as(t.fixed)) for t in self.tensors if t.fixed)
+
+    def with_extra(self, size: int) -> Self:
+        return self.model_copy(update={key: getattr(self, key) + size for key in ("header_bytes", "extra_bytes")})
 
     def file_bytes(self, types: Mapping[str, str]) -> int:
         """The file's size. `types` names every piece; a fixed tensor that it leaves out keeps its own type."""

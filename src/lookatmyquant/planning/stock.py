@@ -71,13 +71,21 @@ _FALLBACKS = {
     **{"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"},
 }
 
-_LEFT_ALONE = re.compile(r"_norm\.weight|position_embd|ffn_gate_inp\.|per_layer_model_proj|ssm_conv1d")
+_LEFT_ALONE = re.compile(
+    r"_norm\.weight|position_embd|ffn_gate_inp\.|per_layer_model_proj|ssm_conv1d|shortconv\.conv\.|altup|laurel"
+    r"|time_mix_(first|[wva][012]|g[12]|decay_w[12]|lerp_fused)\."
+)
 _AS_CONVERTED = {"position_embd.weight": "F32", "per_layer_model_proj.weight": "F16"}  # we store these otherwise
 _NAME = re.compile(r"(?:blk\.([0-9]{1,9})\.)?(.*?)(?:_exps|_shexp)?\.weight")
 
 
 def known_recipe(text: str) -> str:
     return known_name(text, RECIPES, "one of llama.cpp's recipes")
+
+
+def left_alone(name: str, shape: tuple[int, ...]) -> bool:
+    """Whether llama-quantize copies a tensor as it is. llama.cpp may not run such a one in another type."""
+    return not name.endswith(".weight") or math.prod(shape[:-1]) == 1 or bool(_LEFT_ALONE.search(name))
 
 
 def stock_types(layout: Layout, recipe: str) -> dict[str, str]:
@@ -92,7 +100,7 @@ def stock_types(layout: Layout, recipe: str) -> dict[str, str]:
 
 def stock_bytes(layout: Layout, recipe: str) -> int:
     """The size of that file with our header, which lacks the few keys that describe an importance matrix."""
-    return layout.file_bytes(stock_types(layout, recipe))
+    return layout.file_bytes(stock_types(layout, recipe)) - layout.extra_bytes
 
 
 def _places(layout: Layout) -> Iterator[tuple[Tensor, str, set[str]]]:
@@ -102,8 +110,7 @@ def _places(layout: Layout) -> Iterator[tuple[Tensor, str, set[str]]]:
     converted = [
         (int(name[1] or 0), tensor.name, _ROLES.get(name[2], "other"), tensor)
         for tensor in layout.tensors
-        if (name := _NAME.fullmatch(tensor.name)) and math.prod(tensor.shape[:-1]) > 1
-        if not _LEFT_ALONE.search(tensor.name)
+        if (name := _NAME.fullmatch(tensor.name)) and not left_alone(tensor.name, tensor.shape)
     ]
     values, seen = sum(role == "v" for _, _, role, _ in converted), Counter[str]()
     for layer, _, role, tensor in sorted(converted):

@@ -2,10 +2,10 @@
 
 import base64
 import math
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, PlainValidator
+from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, PlainValidator, model_serializer
 
 MAX_ARRAY_BYTES = 2**28
 
@@ -19,10 +19,28 @@ class Value(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
-class ModelId(Value):
+class Sparing(Value):
+    """A value whose `optional` fields are written only if they are set."""
+
+    optional: ClassVar[tuple[str, ...]]
+
+    @model_serializer(mode="wrap")
+    def _without_unset(self, serialize: Any) -> Any:
+        return {key: value for key, value in serialize(self).items() if value or key not in self.optional}
+
+
+class BaseId(Value):
+    path: str
+    fingerprint: str  # of its metadata and tensors
+
+
+class ModelId(Sparing):
+    optional = ("base",)
+
     name: str  # a Hugging Face id or a folder
     revision: str | None
     fingerprint: str  # of the model's content
+    base: BaseId | None = None
 
 
 class _Packed(Value):
