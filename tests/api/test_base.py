@@ -41,7 +41,6 @@ def test_llama_cpp_and_the_scorer_agree_on_a_compiled_file(family, options, llam
     source = open_source(model)
     with scoring(source, {"text": tokens[None]}, Machine()) as scorer:
         ours = summary(scorer.compare(read_weights(path, source))["text"]).kl
-    print("FIG", family, options, ours, theirs, built.predicted_kl, built.measured_kl)
     assert ours == pytest.approx(theirs, rel=0.1)
 
 

@@ -46,7 +46,9 @@ def llama_metadata(layout):
 def write_zeros(layout, metadata, path):
     # A type depends on the length of the rows and not on their number, so two keep the file small.
     shapes = {tensor: (2, 2, tensor.shape[-1])[-len(tensor.shape) :] for tensor in layout.tensors}
-    zeros = {t.name: np.zeros(shape, np.float32 if t.fixed else np.float16) for t, shape in shapes.items()}
+    zeros = {
+        t.name: np.zeros(shape, np.float32 if t.fixed in ("F16", "F32") else np.float16) for t, shape in shapes.items()
+    }
     return oracle.write_file(path, metadata, zeros)
 
 
