@@ -42,10 +42,10 @@ def unpack_mapping(file: Gguf, source: Source) -> tuple[list[Slot], dict[str, in
         fields = json.loads(unzip.decompress(np.asarray(file.metadata[KEY]).tobytes(), MAX_BYTES))
         if not unzip.eof or fields["format"] != FORMAT:
             raise ValueError
-        orders = {None: None, **dict(enumerate(map(np.cumsum, fields["orders"])))}
+        orders = dict(enumerate(map(np.cumsum, fields["orders"])))
         slots = [
             Slot(
-                *(name, tuple(sources), tuple(shape), transposed, orders[rows], orders[columns]),
+                *(name, tuple(sources), tuple(shape), transposed, orders.get(rows), orders.get(columns)),
                 change=change and Change(*change),
                 seen_as=seen_as and tuple(seen_as),
                 turned=turned,

@@ -66,7 +66,8 @@ def open_gguf(path: Path) -> Gguf:
     header = read_header(path)
     split = str(header.metadata.get(COUNT, 0)) not in ("0", "1")
     parts = _all_parts(path, header) if split else {path: header}
-    entries, homes = {}, {}
+    entries: dict[str, Entry] = {}
+    homes: dict[str, Path] = {}
     for part, found in parts.items():
         if repeated := found.entries.keys() & homes:
             name = min(repeated)
