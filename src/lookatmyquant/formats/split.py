@@ -172,5 +172,5 @@ def split_file(whole: Path, path: Path, limit: int) -> list[Path]:
         earlier = existing_parts(path)
         publish(moves, earlier)  # llama.cpp opens the first part, which goes first and comes last
     if stale := [part.name for part in earlier if part not in moves.values()]:
-        say(f"Removed {len(stale)} parts of an earlier split under this name, such as {stale[0]}.")
+        say(f"Removed the parts of an earlier split under this name, such as {stale[0]}.")
     return part_paths(path, len(parts))
