@@ -29,7 +29,7 @@ from lookatmyquant.grammar.encode import encode
 from lookatmyquant.machine.resources import fastest_dtype
 from lookatmyquant.model.products import Moments, strips
 from lookatmyquant.model.source import open_source
-from lookatmyquant.model.stack import Stack
+from lookatmyquant.model.stack import ENTRY, Batch, Stack, batched
 from lookatmyquant.model.trace import trace
 from lookatmyquant.text.scoring import scoring_windows
 
@@ -42,13 +42,14 @@ TYPES |= {"IQ4_NL": "IQ4_NL", "IQ4_XS": "IQ4_XS"}
 
 def stage_statistics(source, layer, windows):
     """For each stage: its weights' names as layer 0's, H, a damping, and inputs that neither was fitted to."""
-    stack = Stack(source.load(fastest_dtype()), fastest_dtype())
-    stages, batches = trace(stack).stages[layer], stack.enter(windows)
+    stack = Stack(source.config, fastest_dtype())
+    stages, batches = trace(stack).stages[layer], list(map(Batch, batched(windows)))
     seen = {stage.name: [] for stage in stages}
     for stage in stages:
         stack.sites[stage.name].register_forward_pre_hook(lambda _, x, s=stage: seen[s.name].append(x[0].flatten(0, 1)))
-    for step in range(layer + 1):
-        batches = [stack.run(step, batch) for batch in batches]
+    for step in range(ENTRY, layer + 1):
+        with stack.substituted(stack.placed(stack.read(source, step))):
+            batches = [stack.run(step, batch) for batch in batches]
     for stage in stages:
         inputs, moments = seen[stage.name], Moments()
         for x in (x for i, x in enumerate(inputs) if i % 4):
@@ -84,6 +85,7 @@ def main():
     parser.add_argument("text", type=Path)
     parser.add_argument("--layer", type=int, default=6)
     parser.add_argument("--windows", type=int, default=48)
+    parser.add_argument("--descents", type=int, default=SETTINGS[Effort.default].descents)
     given = parser.parse_args()
     whole, tries = open_source(given.model), SETTINGS[Effort.default].tries
     stages = list(stage_statistics(whole, given.layer, scoring_windows(given.text, whole.tokenizer, given.windows)))
@@ -106,7 +108,7 @@ def main():
                 curvature = Curvature(h, damping)
                 for name in names:
                     weight, start = source.tensor(name), time.perf_counter()
-                    ours = encode(kind, weight, curvature, tries)
+                    ours = encode(kind, weight, curvature, tries, descents=given.descents)
                     ours.packed()
                     seconds[0] += time.perf_counter() - start
                     both = ours.dense(), stock.tensor(name)

@@ -18,7 +18,9 @@ class Settings:
     fit_windows: int  # of calibration text, for the statistics
     check_windows: int  # held out, for damping, damage and the final check
     sample_rows: int  # of each matrix, encoded with every option when measuring
-    tries: int  # candidate scales for each group of weights
+    tries: int  # candidate scales for each group of weights, when building
+    descents: int  # passes of coordinate descent after each sweep
+    refinement: float  # the share of a trial's damage that is left with those tries and passes
 
     @property
     def tokens(self) -> int:
@@ -26,7 +28,13 @@ class Settings:
 
 
 SETTINGS = {
-    Effort.fast: Settings(window=128, fit_windows=58, check_windows=12, sample_rows=64, tries=32),
-    Effort.default: Settings(window=256, fit_windows=104, check_windows=16, sample_rows=128, tries=96),
-    Effort.max: Settings(window=256, fit_windows=464, check_windows=58, sample_rows=256, tries=256),
+    Effort.fast: Settings(
+        window=128, fit_windows=58, check_windows=12, sample_rows=64, tries=32, descents=0, refinement=1
+    ),
+    Effort.default: Settings(
+        window=256, fit_windows=104, check_windows=16, sample_rows=128, tries=96, descents=1, refinement=0.91
+    ),
+    Effort.max: Settings(
+        window=256, fit_windows=464, check_windows=58, sample_rows=256, tries=256, descents=4, refinement=0.88
+    ),
 }

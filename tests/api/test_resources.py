@@ -5,14 +5,17 @@ import signal
 import subprocess
 import sys
 from collections import Counter
+from dataclasses import replace
 
 import psutil
 import pytest
 import torch
 from support.families import save_family
+from support.gpu import PretendGpu
 
 import lookatmyquant
 from lookatmyquant import InputError, progress
+from lookatmyquant.effort import SETTINGS, Effort
 from lookatmyquant.machine import resources
 from lookatmyquant.machine.journal import Journal
 from lookatmyquant.model.source import Source, open_source
@@ -134,3 +137,27 @@ def _title(process):
         return process.cmdline()
     except psutil.Error:
         return []
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [("gemma4", {}), ("qwen3_5_moe", {"num_hidden_layers": 2, "full_attention_interval": 2}), ("llama", {})],
+)
+def test_on_a_pretend_gpu_the_products_run_there(family, settings, tmp_path, text, monkeypatch):
+    few = replace(SETTINGS[Effort.default], fit_windows=36, check_windows=8, window=32, sample_rows=16, tries=8)
+    monkeypatch.setitem(SETTINGS, Effort.max, few)
+    monkeypatch.setattr("lookatmyquant.planning.layout.GGUF_MENU", ("IQ3_S", "IQ4_XS", "Q5_K", "F16"))
+    model, files = save_family(tmp_path / "model", family, **settings), None if family == "llama" else text
+    with PretendGpu().install(monkeypatch) as gpu:
+        built = lookatmyquant.compile(model, tmp_path / "a.gguf", bpw=5.8, calibration=files, effort="max")
+    assert gpu.products[True] > 20 * gpu.products[False]
+    assert 1 / 3 < built.measured_kl / built.predicted_kl < 3
+
+
+@pytest.mark.skipif(not (torch.cuda.is_available() or torch.backends.mps.is_available()), reason="needs a GPU")
+@pytest.mark.parametrize("family", ["llama", "gemma4", "qwen3_5_moe"])
+def test_a_real_gpu_gives_as_good_a_file(family, tmp_path, text):
+    model, options = save_family(tmp_path / "model", family), {"bpw": 4, "calibration": text}
+    files = [lookatmyquant.compile(model, tmp_path / f"{d}.gguf", device=d, **options).path for d in ("cpu", "auto")]
+    plain, built = lookatmyquant.eval(model, files, windows=2).files
+    assert built.kl == pytest.approx(plain.kl, rel=0.2)

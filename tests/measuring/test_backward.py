@@ -8,7 +8,7 @@ from lookatmyquant.machine.journal import scratch
 from lookatmyquant.measuring.backward import differentiate, fisher_noise
 from lookatmyquant.model.flow import Flow
 from lookatmyquant.model.source import open_source
-from lookatmyquant.model.stack import ENTRY, empty_stack
+from lookatmyquant.model.stack import ENTRY, Stack
 from lookatmyquant.model.trace import trace
 
 TOKENS = torch.randint(500, (2, 70), generator=torch.Generator().manual_seed(0))
@@ -21,7 +21,7 @@ def test_inputs_times_gradients_are_the_weights_gradients(tmp_path, family):
     logits = model(TOKENS).logits.flatten(0, 1)
     logits.backward(fisher_noise(logits.detach(), torch.Generator().manual_seed(1)))
 
-    stack, seen, fed = empty_stack(source.config, torch.float32), {}, []
+    stack, seen, fed = Stack(source.config, torch.float32), {}, []
     names, above = trace(stack).pieces, torch.Generator().manual_seed(1)
     with torch.no_grad(), scratch() as journal:
         flow = Flow("state", stack, journal, [TOKENS])

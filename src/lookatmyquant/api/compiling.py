@@ -18,7 +18,7 @@ from .arguments import (
     calibration_files,
     model_files,
 )
-from .results import Built, Written
+from .results import Built, Imatrix, Written
 
 
 def compile(
@@ -55,6 +55,7 @@ def measure(
     model: PathLike,
     output: PathLike | None = None,
     *,
+    imatrix: PathLike | None = None,
     base: PathLike | None = None,
     calibration: Paths | None = None,
     effort: str = "default",
@@ -62,14 +63,21 @@ def measure(
     device: str = "auto",
     max_memory: str | int | None = None,
     ray: str | None = None,
-) -> Profile:
-    """The damage that each type does to each piece of `model`."""
+) -> Profile | Imatrix:
+    """The damage that each type does to each piece of `model`. Given `imatrix` and no `output`, only that is made."""
     files, level, seed = calibration_files(calibration), as_effort(effort), as_seed(seed)
     base, inputs = as_base(base)
     path = None if output is None else as_output(output, None, [*inputs, *(files or []), *model_files(model)])
+    importance = None if imatrix is None else as_output(imatrix, ".gguf", [*inputs, *(files or [])])
+    if importance and files is None:
+        raise InputError("--imatrix needs text to run. Drop --calibration none.")
     resources = as_resources(device, max_memory, ray)
     from . import steps
 
+    if importance:
+        written = steps.imatrix(model, base, importance, files or [], level, seed, resources)
+        if not path:
+            return written
     profile = steps.measure(model, base, files, level, seed, resources)
     if path:
         profile.save(path)

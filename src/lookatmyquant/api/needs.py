@@ -1,9 +1,10 @@
 """What a verb will take in memory, disk and time, worked out from the model's shapes before any weight is read."""
 
 import math
-import time
+import timeit
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -52,16 +53,17 @@ class Rates:
 
     @classmethod
     def measured(cls, machine: Machine) -> "Rates":
-        def rate(dtype: torch.dtype) -> float:
-            size, times = 1024 if machine.device.type == "cpu" else 4096, []
-            x = torch.ones(size, size, dtype=dtype, device=machine.device)
-            for _ in range(6):
-                start = time.perf_counter()
-                linear(x, x)[0, 0].item()
-                times.append(time.perf_counter() - start)
-            return len(x) ** 3 / min(times)
+        return cls(*(_rate(dtype, machine.device) for dtype in (machine.dtype, torch.float32)), torch.get_num_threads())
 
-        return cls(rate(machine.dtype), rate(torch.float32), torch.get_num_threads())
+
+@cache
+def _rate(dtype: torch.dtype, device: torch.device) -> float:
+    """From the smallest product that takes a few milliseconds."""
+    for size in (512, 1024, 2048, 4096, 8192):
+        x = torch.ones(size, size, dtype=dtype, device=device)
+        if (seconds := min(timeit.repeat(lambda x=x: linear(x, x)[0, 0].item(), number=1, repeat=6))) > 0.002:  # type: ignore[misc]
+            break
+    return size**3 / seconds
 
 
 def scoring_needs(source: Source, stack: Stack, tokens: int) -> Needs:
@@ -91,8 +93,12 @@ def compiling_needs(
         if step == ENTRY:  # the rows that the text looks up, and their gradients
             held += 2 * size * (tokens // 3 + 2 * held_out) * sum(source.shapes[name][1] for name in stack.tables)
         memory.append(PROGRAM_BYTES + ENCODING_BYTES + statistics + held)
+    widest = max(piece.width for piece in subject.pieces.all)
     states = size * tokens * (_width(source) + sum(source.shapes[name][1] for name in stack.tables[1:]) // stack.head)
-    work = max(measuring * states * (stack.head + 3), 8 * states + (file_bytes or 0) + checking.work)
+    work = max(
+        measuring * states * (stack.head + 3),
+        8 * states + 2 * size * tokens * widest + (file_bytes or 0) + checking.work,
+    )
     seconds = compiling_seconds(subject, settings, tokens, Rates.measured(subject.machine), writing)
     total = seconds[0] * measuring + seconds[1] * bool(file_bytes)
     return Needs(max(*memory, checking.memory), work, file_bytes or 0, total)

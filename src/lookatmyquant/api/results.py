@@ -27,6 +27,11 @@ class Ran(Written):
     steps: list[str]  # the first layer's network after each step, if it was asked for
 
 
+class Imatrix(BaseModel):
+    path: str
+    tokens: int
+
+
 class FileScore(Score):
     """Over all texts together."""
 

@@ -9,7 +9,7 @@ from ..formats.native import check_vocabulary, native_weights
 from ..formats.read import FileWeights, read_weights
 from ..machine.resources import Machine, open_machine
 from ..model.source import Source, open_source
-from ..model.stack import Stack, Weights, empty_stack
+from ..model.stack import Stack, Weights
 from ..score.kl import scoring, summary
 from ..text.choice import scoring_text
 from ..text.scoring import WINDOW, scoring_windows
@@ -44,7 +44,7 @@ def eval(
     with open_machine(*resources) as machine:
         opened, scores = [_opened(path, source, machine) for path in paths], []
         tokens = sum(part.numel() for part in texts.values()) or count * length
-        scoring_needs(source, empty_stack(source.config, torch.float32), tokens).check(machine)
+        scoring_needs(source, Stack(source.config, torch.float32), tokens).check(machine)
         with scoring(source, texts or scoring_text(source, count, length, seed, machine), machine) as scorer:
             for path, (weights, stack) in zip(paths, opened, strict=True):
                 results = scorer.compare(weights, stack)

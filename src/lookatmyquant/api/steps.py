@@ -10,25 +10,28 @@ import torch
 from ..building.gguf import build_gguf
 from ..effort import SETTINGS, Effort
 from ..errors import InputError
-from ..files import beside, publish
+from ..files import beside, publish, replacing
 from ..formats import write
 from ..formats.base import base_fingerprint
 from ..formats.inspection import inspect_gguf
 from ..formats.split import split_file
 from ..machine.resources import check_disk, open_machine
+from ..measuring.importance import write_imatrix
 from ..measuring.profile import measure_profile
 from ..measuring.subject import Subject
 from ..model.source import Source, open_source
 from ..planning import BaseId, Budget, Pin, Plan, Profile, check_feasible, kept_choices, replan
 from ..planning.allocate import smallest_types
 from ..progress import say
-from ..text.calibration import Windows
+from ..text.calibration import Windows, origin_of
 from ..text.choice import calibration_text
+from ..text.scoring import WINDOW, whole_windows
+from ..text.tokens import window_length
 from ..text.writing import windows_at_once
 from .arguments import Output, PathLike, Resources
-from .needs import Needs, compiling_needs
+from .needs import Needs, compiling_needs, scoring_needs
 from .parts import check_parts, plan_parts, with_parts, within_parts
-from .results import Built, Written
+from .results import Built, Imatrix, Written
 
 
 def compile(
@@ -61,6 +64,23 @@ def measure(
         return profile
     known = BaseId(path=str(base), fingerprint=base_fingerprint(base))
     return profile.model_copy(update={"model": profile.model.model_copy(update={"base": known})})
+
+
+def imatrix(
+    model: PathLike, base: Path | None, path: Path, files: list[Path], effort: Effort, seed: int, resources: Resources
+) -> Imatrix:
+    with _opened(open_source(model, base=base), resources) as subject, replacing(path) as partial:
+        source, machine = subject.source, subject.machine
+        windows = whole_windows(files, source.tokenizer, window_length(source, WINDOW)) if files else None
+        scoring_needs(source, subject.stack, SETTINGS[effort].tokens if windows is None else windows.numel()).check(
+            machine
+        )
+        if windows is None:
+            text = calibration_text(source, [], effort, seed, machine)
+            assert text
+            windows = torch.cat([text.fit, text.check])
+        write_imatrix(subject, windows, [origin_of([file]) for file in files] or ["default text"], partial)
+    return Imatrix(path=str(path), tokens=windows.numel())
 
 
 def build(plan: Plan, output: Output, model: PathLike | None, base: Path | None, resources: Resources) -> Built:

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..effort import Settings
 from ..grammar.curvature import Curvature
 from ..grammar.encode import encode
+from ..grammar.rows import RowFeedback
 from ..model.products import expert_h
 
 
@@ -18,6 +20,7 @@ class Block:
     program: str
     weights: Tensor  # [rows, columns]
     cross: Tensor | None = None
+    rows: RowFeedback | None = None
 
 
 @dataclass(frozen=True)
@@ -28,14 +31,26 @@ class Encoded:
 
 @dataclass(frozen=True)
 class Encoder:
-    tries: int
+    settings: Settings
     dtype: torch.dtype  # of the dense result
-    device: torch.device
 
     def block(self, curvature: Curvature | None, block: Block) -> Encoded:
-        weights = block.weights.to(self.device) if curvature else block.weights
-        product = encode(block.program, weights, curvature, self.tries, block.cross)
-        return Encoded(torch.from_numpy(product.packed()), product.dense().to(self.dtype))
+        def encoded(weights: Tensor, cross: Tensor | None = None) -> tuple[Tensor, Tensor]:
+            product = encode(block.program, weights, curvature, self.settings.tries, cross, self.settings.descents)
+            return torch.from_numpy(product.packed()), product.dense()
+
+        def wave(rows: Tensor, targets: Tensor) -> Tensor:
+            waves.append((rows, *encoded(targets)))
+            return waves[-1][2]
+
+        if curvature is None or block.cross is None or block.rows is None:
+            packed, dense = encoded(block.weights, block.cross)
+        else:
+            waves: list[tuple[Tensor, ...]] = []
+            block.rows.settle(block.weights + curvature.solve(block.cross).cpu(), wave)
+            rows, *parts = map(torch.cat, zip(*waves, strict=True))
+            packed, dense = (part[rows.argsort()] for part in parts)
+        return Encoded(packed, dense.to(self.dtype))
 
     def expert(self, prior: Tensor, damping: float, item: tuple[Tensor, Sequence[Block]]) -> list[Encoded]:
         """`item` is an expert's inputs, and its rows of each piece."""

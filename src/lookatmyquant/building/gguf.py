@@ -29,7 +29,7 @@ def build_gguf(subject: Subject, plan: Plan, path: Path) -> Score:
         _check_calibration(plan.calibration, source.config.vocab_size, pieces)
     calibration = plan.calibration and plan.calibration.model_dump(mode="json")
     with resumable("build", subject.key, types, calibration, plan.effort) as journal:
-        builder = Builder(subject, types, plan.calibration, SETTINGS[plan.effort].tries, journal)
+        builder = Builder(subject, types, plan.calibration, SETTINGS[plan.effort], journal)
         write_gguf(path, source, types, builder.encoded(), plan.like)
         return check_gguf(subject, plan, path)
 

@@ -14,14 +14,17 @@ import torch
 from torch import Tensor
 
 from ..codes.matmul import product
+from ..effort import Settings
 from ..formats.pieces import Group, Piece
 from ..grammar.curvature import SAMPLE, Curvature, with_lookup
+from ..grammar.rows import RowFeedback
 from ..machine.journal import Journal
+from ..measuring.outputs import row_feedbacks
 from ..measuring.subject import Subject
 from ..model.flow import Flow, distinct
 from ..model.products import ExpertMoments, Moments
 from ..model.source import HEAD
-from ..model.stack import ENTRY, Held, batched
+from ..model.stack import ENTRY, Batch, Held, batched
 from ..planning import Calibration
 from ..progress import track
 from .blocks import Block, Encoded, Encoder
@@ -35,7 +38,7 @@ class Builder:
     subject: Subject
     programs: Mapping[str, str]  # by piece
     calibration: Calibration | None
-    tries: int
+    settings: Settings
     journal: Journal
 
     def __post_init__(self) -> None:
@@ -43,8 +46,9 @@ class Builder:
         self.machine = self.subject.machine
         tokens = batched(torch.from_numpy(self.calibration.fit)) if self.calibration else []
         self._flows = [Flow(name, self.stack, self.journal, tokens) for name in ("original", "quantized")]
-        self._encoder = Encoder(self.tries, self.stack.dtype, self.stack.device)
-        self._memos: set[str] = set()  # the series that the step in hand has written
+        self._encoder = Encoder(self.settings, self.stack.dtype)
+        self._feedbacks: dict[str, RowFeedback] = {}  # by piece, for the step in hand
+        self._memos: dict[str, tuple[Flow, int]] = {}  # by series, for the step in hand
 
     def encoded(self) -> Iterator[tuple[str, np.ndarray]]:
         """The next rows of some piece, until all are done. Those of steps that an earlier run finished come first."""
@@ -78,6 +82,8 @@ class Builder:
         exact = stack.read(self.source, step, tokens if step == ENTRY else slice(0, 1))
         original = stack.placed(exact)
         quantized = dict(original)
+        found = row_feedbacks(self.subject, step, original, self._flows[0], len(self._flows[0].tokens))
+        self._feedbacks = {name: feedback for name, (feedback, _) in found.items()}
 
         def install(piece: Piece, index: Any, dense: Tensor) -> None:
             if quantized[piece.weight] is original[piece.weight]:
@@ -99,7 +105,7 @@ class Builder:
         for flow, held in unfinished if step != stack.head else ():
             replay = Replay(stack, step, groups, len(groups), held, True)
             for i, arrival in enumerate(self.machine.map(replay, self._waiting(flow, step))):
-                self._keep(flow, step, i, arrival)
+                self._keep(flow, replay, i, arrival)
 
     def _group(self, group: Group, exact: Held, original: Replay, quantized: Replay) -> Iterator[Placed]:
         assert self.calibration
@@ -119,7 +125,7 @@ class Builder:
                 drifts = sums.drift.new_zeros(2, *sums.drift.shape, dtype=torch.float32) if drifts is None else drifts
                 drifts[i % 2] += sums.drift
             for flow, arrival in zip(self._flows, (sums.original, sums.quantized), strict=True):
-                self._keep(flow, step, i, arrival)
+                self._keep(flow, original, i, arrival)
         if drifts is None:
             yield from self._experts(group, exact, moments, damping)
             return
@@ -155,12 +161,14 @@ class Builder:
         expert: int | None = None,
         cross: Callable[[Tensor, Tensor], Tensor] | None = None,
     ) -> Iterator[Placed]:
-        def block(rows: Tensor) -> Block:
-            weights = piece.ordered(read(rows))
-            return Block(self.programs[piece.name], weights, cross(rows, weights) if cross else None)
+        def block(rows: Tensor, start: int) -> Block:
+            weights, feedback = piece.ordered(read(rows)), self._feedbacks.get(piece.name)
+            feedback = feedback and feedback[start : start + len(rows)]
+            return Block(self.programs[piece.name], weights, cross(rows, weights) if cross else None, feedback)
 
         parts = piece.blocks()
-        encoded = self.machine.map_encoders(partial(self._encoder.block, curvature), map(block, parts))
+        blocks = map(block, parts, range(0, len(piece.rows), len(parts[0])))
+        encoded = self.machine.map_encoders(partial(self._encoder.block, curvature), blocks)
         for rows, part in zip(parts, encoded, strict=True):
             yield piece, rows if expert is None else (expert, rows), part
 
@@ -171,16 +179,15 @@ class Builder:
         matrix = piece.matrix(exact[piece.weight])
         return (matrix if expert is None else matrix[expert]).__getitem__
 
-    def _waiting(self, flow: Flow, step: int) -> Iterator[tuple[Any, Memo]]:
-        known = (series := f"{flow.name}-memo") in self._memos
-        memos: Iterator[Memo] = (
-            self.journal.get(series, i, self.stack.device) if known else {} for i in range(len(flow.tokens))
-        )
-        return zip(flow.entering(step), memos, strict=True)
+    def _waiting(self, flow: Flow, step: int) -> Iterator[tuple[Batch, dict[int, Memo]]]:
+        kept = {position: series for series, (owner, position) in self._memos.items() if owner is flow}
+        device = self.stack.device
+        for i, batch in enumerate(flow.entering(step)):
+            yield batch, {position: self.journal.get(series, i, device) for position, series in kept.items()}
 
-    def _keep(self, flow: Flow, step: int, i: int, arrival: Arrival) -> None:
+    def _keep(self, flow: Flow, replay: Replay, i: int, arrival: Arrival) -> None:
         if arrival.output:
-            flow.put(step, i, arrival.output)
+            flow.put(replay.step, i, arrival.output)
         elif arrival.memo:
-            self._memos.add(series := f"{flow.name}-memo")
+            self._memos[series := f"{flow.name}-memo{replay.position}"] = flow, replay.position
             self.journal.put(series, i, arrival.memo)

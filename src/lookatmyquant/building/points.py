@@ -17,7 +17,7 @@ from ..model.flow import Flow, distinct
 from ..model.network import EXACT, Nouns, holding, module_of
 from ..model.rewritten import Rewritten
 from ..model.shortcuts import NORMS, SHORTCUTS, attend, feed_forward
-from ..model.stack import ENTRY, Batch, Held, empty_stack
+from ..model.stack import ENTRY, Batch, Held, Stack
 from ..model.trace import Stage
 from ..progress import track
 from .steps import Show, reaching, rewritten
@@ -57,7 +57,7 @@ class Stream:
         if plain.boxed or missed or not llamas or not hasattr(nouns.source.config, "rms_norm_eps"):
             raise self._refusal()
         try:
-            self.stack = empty_stack(nouns.source.config, torch.float32, shortcuts=True)
+            self.stack = Stack(nouns.source.config, torch.float32, shortcuts=True)
         except AttributeError as error:
             raise self._refusal() from error
         self.shapes = {name: tuple(tensor.shape) for name, tensor in self.stack.model.state_dict().items()}

@@ -1,7 +1,7 @@
 """One batch through the original and the quantized model, as far as one stage, and the sums that it gives there.
 
-Each stage runs its step from the start, so nothing waits in memory. Parts whose matrices are all finished, such as the
-attention once the MLP is reached, run once and are remembered.
+Each stage runs its step from the start, so nothing waits in memory. Little is done twice: what the last matrix of the
+attention or the MLP reads is kept, and from then on that matrix stands for the whole part.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,15 +10,16 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..codes.matmul import linear
 from ..formats.pieces import Group
 from ..model.products import strips, weighted
 from ..model.sites import Routing
 from ..model.stack import ENTRY, Batch, Held, Stack, intercepted
+from ..model.trace import Stage
 
-Memo = dict[str, tuple[Any, dict[str, Any]]]  # by a module's path: its output, and what it left for later layers
+Memo = tuple[Tensor, dict[str, Any]]  # a closing stage's inputs, and what its part left for later layers
 
 
 class _ArrivedError(Exception):
@@ -32,7 +33,7 @@ class Arrival:
     inputs: Any = None  # [tokens, columns]
     stream: Any = None  # [tokens, width]: the residual stream that the stage's output will be added to
     routing: Routing | None = None
-    memo: Memo | None = None  # if there is more to remember
+    memo: Memo | None = None
     output: Batch | None = None  # if the step was run to its end
 
 
@@ -47,49 +48,44 @@ class Replay:
     held: Held
     to_the_end: bool
 
-    def __call__(self, item: tuple[Batch, Memo]) -> Arrival:
-        (batch, memo), arrival, stack = item, Arrival(), self.stack
+    def __call__(self, item: tuple[Batch, dict[int, Memo]]) -> Arrival:
+        """`item` is a batch, with the memos that earlier stages left, by position."""
+        (batch, memos), arrival, stack, shared = item, Arrival(), self.stack, {}
 
-        def remember(path: str, forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-            shared = {key: value for key, value in options.items() if isinstance(value, dict)}
-            if path not in memo:
-                arrival.memo = (arrival.memo or memo) | {path: (output := forward(*arguments, **options), shared)}
-                return output
-            for key, value in memo[path][1].items():
-                shared[key] |= value
-            return memo[path][0]
+        def recall(stage: Stage, memo: Memo, *_: object, **options: Any) -> Any:
+            for key, value in memo[1].items():
+                options[key].update(value)
+            output = stack.sites[stage.linears[0]](memo[0])
+            return (output, *[None] * stage.extras) if stage.extras else output
 
-        def note_stream(forward: Callable[..., Any], stream: Tensor, *arguments: Any, **options: Any) -> Any:
-            arrival.stream = stream.flatten(0, -2)
-            return forward(stream, *arguments, **options)
+        def note_shared(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+            shared.update({key: value for key, value in options.items() if isinstance(value, dict)})
+            return forward(*arguments, **options)
 
-        def arrive(forward: Callable[..., Tensor], x: Tensor, *routing: Routing) -> Tensor:
+        def note_stream(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+            arrival.stream = [*arguments, *options.values()][0].flatten(0, -2)
+            return forward(*arguments, **options)
+
+        def arrive(stage: Stage, forward: Callable[..., Tensor], x: Tensor, *routing: Routing) -> Tensor:
             arrival.inputs, arrival.routing = x.flatten(0, -2), next(iter(routing), None)
-            if not self.to_the_end:
-                raise _ArrivedError
-            return forward(x, *routing)
+            if self.to_the_end:
+                return forward(x, *routing)
+            arrival.memo = (x, shared) if stage.closes else None
+            raise _ArrivedError
 
-        stages = [group.stage for group in self.groups[self.position : self.position + 1]]
+        module, stages = stack.model.get_submodule, [group.stage for group in self.groups]
+        wanted = stages[self.position : self.position + 1]
         with (
             stack.substituted(self.held),
-            intercepted({module: partial(remember, path) for path, module in self._finished().items()}),
-            intercepted({stack.model.get_submodule(stage.stream): note_stream for stage in stages if stage.stream}),
-            intercepted({stack.sites[stage.linears[0]]: arrive for stage in stages}),
+            intercepted({module(stages[i].closes): partial(recall, stages[i], memo) for i, memo in memos.items()}),
+            intercepted({module(stage.closes): note_shared for stage in wanted if stage.closes}),
+            intercepted({module(stage.stream): note_stream for stage in wanted if stage.stream}),
+            intercepted({stack.sites[stage.linears[0]]: partial(arrive, stage) for stage in wanted}),
             suppress(_ArrivedError),
         ):
             output = stack.run(self.step, batch)
             arrival.output = output if self.step == ENTRY else Batch(output.hidden, shared=output.shared)
-            arrival.memo = None
         return arrival
-
-    def _finished(self) -> dict[str, nn.Module]:
-        if not ENTRY < self.step < self.stack.head:
-            return {}
-        children = {f"{self.stack.path}.{self.step}.{n}": m for n, m in self.stack.layers[self.step].named_children()}
-        positions = {name: i for i, group in enumerate(self.groups) for name in group.stage.linears}
-        inside = {path: [i for name, i in positions.items() if name.startswith(f"{path}.")] for path in children}
-        whole = {path for path, found in inside.items() if found and max(found) < self.position}
-        return {path: children[path] for path in whole if f"{path}.weight" not in positions}
 
 
 @dataclass(frozen=True)

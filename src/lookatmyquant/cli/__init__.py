@@ -17,8 +17,10 @@ STOPS = ("SIGTERM", "SIGHUP", "SIGBREAK")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = vars(make_parser().parse_args(arguments))
+    options = vars((parser := make_parser()).parse_args(arguments))
     verb, as_json = options.pop("verb"), options.pop("json", False)
+    if verb == "measure" and not options.keys() & {"output", "imatrix"}:
+        parser.error("measure needs -o PROFILE, --imatrix FILE.gguf, or both")
     for name, value in TORCH_DEFAULTS.items():
         os.environ.setdefault(name, value)
     for stop in signal.Signals:

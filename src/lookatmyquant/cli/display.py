@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from rich.console import Console
 from rich.table import Column, Table
 
-from ..api.results import Built, Evaluation, Ran, Written
+from ..api.results import Built, Evaluation, Imatrix, Ran, Written
 from ..formats.inspection import Inspection, Total
 from ..planning import Plan, Profile
 
@@ -50,6 +50,8 @@ def _parts(result: BaseModel, output: str) -> Iterable[str | Table]:
                 yield f"Predicted KL  {_predicted(result.predicted_kl)}"
                 yield f"Measured KL   {_with_error(result.measured_kl, result.measured_kl_error)} on held-out text"
                 yield f"Run it        {_command(result.command)}"
+        case Imatrix():
+            yield _cell(f"Wrote {result.path}: an importance matrix of {result.tokens:,} tokens")
         case Profile():
             yield _cell(f"Wrote {output}: {len(result.options)} pieces of {result.model.name}")
             yield f"Next: {_command(['lamq', 'plan', output, '--like', 'Q4_K_M', '-o', 'plan.json'])}"

@@ -29,7 +29,9 @@ def make_parser() -> ArgumentParser:
     _calibration(command)
     _resources(command)
 
-    command = verb("measure", "find what each type costs each piece: the slow part, once per model", "PROFILE")
+    command = verb("measure", "find what each type costs each piece: the slow part, once per model")
+    command.add_argument("-o", "--output", metavar="PROFILE", help="the profile to write")
+    command.add_argument("--imatrix", metavar="FILE.gguf", help="write an importance matrix for llama-quantize")
     _model(command)
     _base(command)
     _calibration(command)

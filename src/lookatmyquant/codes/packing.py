@@ -68,6 +68,7 @@ class GgmlBlocks:
     """One of ggml's block types, stored just as it is in a GGUF file."""
 
     code: BlockCode | VectorCode
+    descents: int = 0  # passes of coordinate descent after a sweep
 
     @property
     def block(self) -> int:

@@ -25,7 +25,7 @@ from ..grammar.word import Word
 from ..model.network import as_stored
 from ..model.shortcuts import Shortcut, add_shortcuts, install, is_shortcut
 from ..model.source import HEAD, Source, without_weights
-from ..model.stack import Stack, empty_stack, intercepted
+from ..model.stack import Stack, intercepted
 from ..model.stored import Rows, Stored, list_tensors
 from ..model.trace import trace
 from .native_header import Manifest, StoredParameter, damaged, entry, opened
@@ -71,7 +71,7 @@ def native_weights(path: Path, device: torch.device) -> tuple[NativeWeights, Sta
     """A file's weights, none of them decoded yet, and the model that they go into."""
     with _contents(path) as weights:
         _check_parameters(weights)
-    stack = empty_stack(weights.source.config, torch.float32, device, weights.shortcuts)
+    stack = Stack(weights.source.config, torch.float32, device, weights.shortcuts)
     if not weights.shortcuts:
         trace(stack)
     return weights, stack
@@ -172,7 +172,7 @@ def _check_parameters(weights: NativeWeights) -> None:
 def _check_stream(path: Path, config: Any, shapes: dict[str, tuple[int, ...]]) -> None:
     """It may be narrower than the config says, and differ in width from point to point."""
     try:
-        stack = empty_stack(config, torch.float32, shortcuts=True)
+        stack = Stack(config, torch.float32, shortcuts=True)
     except AttributeError as error:
         raise damaged(path, "its config is of a model that cannot have shortcuts") from error
     full = {name: tuple(tensor.shape) for name, tensor in stack.model.state_dict().items()}

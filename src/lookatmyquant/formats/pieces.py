@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from ..model.source import Source
+from ..grammar.rows import RUN
+from ..model.source import HEAD, Source
 from ..model.stack import ENTRY
 from ..model.trace import Stage, Trace
 from ..planning import Layout
@@ -31,7 +32,7 @@ class Piece:
 
     def blocks(self) -> tuple[Tensor, ...]:
         """Its rows, a bounded number at a time."""
-        return self.rows.split(max(64, BLOCK_WEIGHTS // self.width // 64 * 64))
+        return self.rows.split(max(RUN, BLOCK_WEIGHTS // self.width // RUN * RUN))
 
     def matrix(self, weight: Tensor) -> Tensor:
         """A view of the weight."""
@@ -75,6 +76,8 @@ class Pieces:
 
 
 def gguf_pieces(source: Source, trace: Trace) -> Pieces:
+    if any(slot.parameter == HEAD for slot in gguf_contents(source).slots):  # a base may store a tied table twice
+        trace = replace(trace, head=replace(trace.head, name=HEAD))
     layout = gguf_layout(source, trace.pieces)
     chosen = {tensor.name for tensor in layout.pieces}
     slots: dict[str | None, list[Slot]] = {}
@@ -83,7 +86,7 @@ def gguf_pieces(source: Source, trace: Trace) -> Pieces:
             slots.setdefault(slot.parameter, []).append(slot)
 
     def pieces(weight: str, parameter: str) -> list[Piece]:
-        return [_piece(slot, weight, source.shapes[parameter]) for slot in slots.get(parameter, [])]
+        return [_piece(slot, weight, source.shape(parameter)) for slot in slots.get(parameter, [])]
 
     def groups(stages: list[Stage]) -> list[Group]:
         found = [[p for name in s.linears for p in pieces(name, s.name if s is trace.head else name)] for s in stages]

@@ -182,4 +182,4 @@ def _commonest_type(entries: Iterable[Entry]) -> str:
 def _file_type(name: str) -> LlamaFileType:
     """The label for a recipe or a type. Q3_K, Q4_K and Q5_K have no label of their own, and mean the M recipe."""
     labels = {label.name.split("_", 1)[-1]: label for label in LlamaFileType}
-    return labels[name] if name in labels else labels[f"{name}_M"]
+    return next(labels[label] for label in (name, f"{name}_M", f"{name}_MOE") if label in labels)

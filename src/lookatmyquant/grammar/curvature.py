@@ -26,7 +26,7 @@ class Curvature:
     def sorted_factor(self, keep: tuple[int, ...] = GGML_RUNS) -> tuple[Tensor, Factor]:
         """The columns by falling importance, and the factor in that order."""
         if keep not in self._sorted:
-            order = importance_order(self.h.diagonal(), keep)
+            order = importance_order(self.h.diagonal().cpu(), keep)
             self._sorted[keep] = order, _damped_factor(self.h, order, self.damping)
         return self._sorted[keep]
 
@@ -77,7 +77,7 @@ def fitted_curvature(h: Tensor, held_out: Tensor) -> Curvature:
 
     Rounding misses are close to white noise, so one triangular solve imitates a sweep with no need to encode anything.
     """
-    misses = torch.randn(64, len(h), generator=torch.Generator().manual_seed(0))
+    misses = torch.randn(64, len(h), generator=torch.Generator().manual_seed(0)).to(h.device)
     best, least = Curvature(h, DAMPINGS[0]), torch.inf
     for curvature in (Curvature(h, damping) for damping in DAMPINGS):
         order, factored = curvature.sorted_factor()
@@ -91,4 +91,4 @@ def fitted_curvature(h: Tensor, held_out: Tensor) -> Curvature:
 
 def with_lookup(h: Tensor, share: float) -> Tensor:
     """A tied table is read as the head and looked up by row, so its H is the head's plus a multiple of the identity."""
-    return h + share * h.diagonal().mean() * torch.eye(len(h))
+    return h.diagonal_scatter(h.diagonal() + share * h.diagonal().mean())

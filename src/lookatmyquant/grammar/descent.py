@@ -11,16 +11,15 @@ from ..codes.vectors import VectorCode
 from .sweep import SPAN
 from .triangular import Factor
 
-TRIES_A_PASS = 48  # the first pass removes about 3% of the error, and the second 1%
-
 
 def descend(
     fields: Fields, code: BlockCode | VectorCode, weights: Tensor, h: Tensor, diagonal: Tensor, passes: int
 ) -> None:
     """Change `fields` in place to lower their error from `weights` [columns, rows], under `h` with this `diagonal`."""
     columns, damping = len(weights), diagonal - h.diagonal()
-    errors = code.decode(fields).neg_().add_(weights).T.contiguous()
-    slopes = linear(errors, h).addcmul_(errors, damping)  # [rows, columns]
+    errors = code.decode(fields).to(h.device).neg_().add_(weights).T.contiguous()
+    slopes = linear(errors, h).addcmul_(errors, damping).cpu()  # [rows, columns]
+    h, damping = h.cpu(), damping.cpu()
     for start in [*range(0, columns, SPAN)] * passes:
         now = slice(start, start + SPAN)
         some = {name: x[start * len(x) // columns : now.stop * len(x) // columns] for name, x in fields.items()}

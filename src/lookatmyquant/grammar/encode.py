@@ -54,20 +54,26 @@ def checked(dense: Tensor, name: str) -> Tensor:
 
 
 def encode(
-    program: str, weight: Tensor, curvature: Curvature | None, tries: int, cross: Tensor | None = None
+    program: str,
+    weight: Tensor,
+    curvature: Curvature | None,
+    tries: int,
+    cross: Tensor | None = None,
+    descents: int = 0,
 ) -> Product:
-    """One of the compiler's GGUF options.
+    """One of the compiler's GGUF options. Products run where H is; kernels run, and the result is, on the CPU.
 
     `cross` is Σ (wanted output − weight·x)·xᵀ, [rows, columns], over the inputs x that H was summed on.
     """
+    weight = weight.to(curvature.h.device if curvature else "cpu")
     matrix = Matrix(("in", "out"), weight.float().T, seen={"changed": _Measured(curvature, cross)} if curvature else {})
-    network = _option(program, tries, curvature is not None)(Network({"weight": matrix}, ("weight",)))
+    network = _option(program, tries, curvature is not None, descents)(Network({"weight": matrix}, ("weight",)))
     return finished(network.matrices["weight"])
 
 
 @lru_cache(maxsize=8 * len(GGML))
-def _option(name: str, tries: int, calibrated: bool) -> Word:
-    return make(name, tries, calibrated)
+def _option(name: str, tries: int, calibrated: bool, descents: int) -> Word:
+    return make(name, tries, calibrated, descents)
 
 
 class _Measured(Inputs):

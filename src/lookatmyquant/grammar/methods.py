@@ -5,7 +5,21 @@ from .control import Damping, each, fit_to, on, order, search, sweep, vary
 from .curvature import GGML_RUNS
 from .exact import Size, factor, fold, rescale, rotate, scale, split
 from .lossy import Fraction, centre, clip, epsilon, refit, restrict, truncate
-from .types import BLOCK_TYPES, Bits, Share, Tries, e8, floats, gaussian, ggml, hadamard, integers, sparse, trellis
+from .types import (
+    BLOCK_TYPES,
+    Bits,
+    Descents,
+    Share,
+    Tries,
+    e8,
+    floats,
+    gaussian,
+    ggml,
+    hadamard,
+    integers,
+    sparse,
+    trellis,
+)
 from .word import Word, define, term
 
 method = term("method")
@@ -99,19 +113,19 @@ def lloyd_max(bits: int = 4, seed: int = 0) -> Word:
     return fit_to("changed") >> incoherent >> sweep(restrict(gaussian(bits)))
 
 
-def _gguf_option(name: str, tries: int, calibrated: bool) -> Word:
+def _gguf_option(name: str, tries: int, calibrated: bool, descents: int) -> Word:
     """What the compiler runs for each tensor of a GGUF file."""
     if name not in BLOCK_TYPES:
         return restrict(floats(name.lower()))  # type: ignore[arg-type]
-    rounding = restrict(ggml(name, tries))
+    rounding = restrict(ggml(name, tries, descents))
     if not calibrated:
         return fit_to("weights") >> rounding
     return fit_to("changed") >> refit() >> order(keep=GGML_RUNS) >> sweep(rounding, span=256, damping=None)
 
 
 def _define_gguf_option(name: str) -> None:
-    def option(tries: Tries = 64, calibrated: bool = True) -> Word:
-        return _gguf_option(name, tries, calibrated)
+    def option(tries: Tries = 64, calibrated: bool = True, descents: Descents = 0) -> Word:
+        return _gguf_option(name, tries, calibrated, descents)
 
     define("method", name, option)
 
@@ -121,8 +135,8 @@ for _name in GGML:
 
 
 @method  # after MXFP4: text ignores letter case, and takes the later of the two
-def mxfp4(tries: Tries | None = None, calibrated: bool = True) -> Word:
+def mxfp4(tries: Tries | None = None, calibrated: bool = True, descents: Descents = 0) -> Word:
     """The OCP's microscaling format by the OCP's own rule; or, given `tries`, as a GGUF type."""
     if tries:
-        return _gguf_option("MXFP4", tries, calibrated)
+        return _gguf_option("MXFP4", tries, calibrated, descents)
     return split(32) >> scale("exponent", stored="e8m0") >> restrict(floats("e2m1"))

@@ -14,7 +14,7 @@ from ..codes.reordered import Reordered
 from ..codes.sparse import Sparse
 from ..codes.vectors import VectorCode
 from ..errors import InputError
-from .descent import TRIES_A_PASS, descend, diagonal_of
+from .descent import descend, diagonal_of
 from .grid import Grid
 from .inputs import Inputs
 from .network import Feedback, Matrix
@@ -35,7 +35,7 @@ def restricted(matrix: Matrix, type: Word, inputs: Inputs | None, feedback: Feed
         weights = _without_unused(weights, inputs.curvature.h.diagonal())
     wanted = weights
     if order is not None:
-        weights = weights.contiguous().index_select(0, order)
+        weights = weights.contiguous().index_select(0, order.to(weights.device))
     # GPTQ's authors fit a grid for a whole row before they drop anything, and one for a group afterwards.
     grid = Grid(matrix.rule, type, weights if matrix.group else whole, matrix.group) if matrix.rule else None
     span, keep = feedback.span if feedback else 0, matrix.keep or ()
@@ -110,7 +110,7 @@ def _settled(
         return Reordered(code, inner[some.start // inner.shape[1] : some.stop // inner.shape[1]])
 
     if not isinstance(metric, Factor):
-        return (grid.code if grid else code_of)(slice(0, len(weights))).settle(weights, metric)
+        return (grid.code if grid else code_of)(slice(0, len(weights))).settle(weights.cpu(), metric)
     span += -span % code.block
     if grid and grid.span(span) % code.block:
         raise InputError(f"To sweep {type}, groups must be a multiple of {code.block} columns, not {grid.group}.")
@@ -138,11 +138,11 @@ def _descend(
     nodes: list[Node], blocks: GgmlBlocks, weights: Tensor, h: Tensor, swept: Factor, order: Tensor | None
 ) -> None:
     """Improve the codes under the H that they were swept with, in whichever order they are stored."""
-    if not (passes := round(blocks.code.tries / TRIES_A_PASS)):
+    if not blocks.descents:
         return
     diagonal = diagonal_of(swept)
     if order is not None and nodes[-1].link.role == "order":
         weights, h = weights[order], h[order[:, None], order]
     elif order is not None:
         diagonal = diagonal[order.argsort()]
-    descend(nodes[0].fields, blocks.code, weights, h, diagonal, passes)
+    descend(nodes[0].fields, blocks.code, weights, h, diagonal, blocks.descents)

@@ -21,7 +21,7 @@ def sweep(weights: Tensor, h: Factor, code: Code | Callable[[slice, Targets], Co
     A code that differs along the row is given as a function, which is asked just before each span is settled.
     """
     weights, columns = weights.float().contiguous(), len(weights)
-    errors = torch.empty(max(columns - 1, 0) // span * span, weights.shape[1])  # the last span's move nothing
+    errors = weights.new_empty(max(columns - 1, 0) // span * span, weights.shape[1])  # the last span's move nothing
     parts = []
     for start in range(0, columns, span):
         now = slice(start, min(start + span, columns))
@@ -34,9 +34,9 @@ def sweep(weights: Tensor, h: Factor, code: Code | Callable[[slice, Targets], Co
             return wanted[some.start - now.start : some.stop - now.start]
 
         here = code(now, targets) if callable(code) else code
-        parts.append(here.settle(wanted, metric))
+        parts.append(here.settle(wanted.cpu(), Metric(metric.feedback.cpu(), metric.cost.cpu())))
         if now.stop < columns:
-            torch.sub(weights[now], here.decode(parts[-1]), out=errors[now])
+            torch.sub(weights[now], here.decode(parts[-1]).to(weights.device), out=errors[now])
     return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
 

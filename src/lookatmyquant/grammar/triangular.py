@@ -33,7 +33,7 @@ class Factor:
 
 def factor(h: Tensor, overwrite: bool = False) -> Factor:
     """Of a positive definite H. With `overwrite`, the factor takes over H's memory."""
-    upper, cost = h if overwrite else torch.empty_like(h), torch.empty(len(h), dtype=h.dtype)
+    upper, cost = h if overwrite else torch.empty_like(h), h.new_empty(len(h))
     panels: list[Tensor] = []  # columns of R, from the right, down to the diagonal
     for start in reversed(range(0, len(h), PANEL)):
         stop = min(start + PANEL, len(h))
@@ -49,4 +49,6 @@ def factor(h: Tensor, overwrite: bool = False) -> Factor:
 
 
 def _inverse(upper: Tensor) -> Tensor:
-    return torch.linalg.solve_triangular(upper, torch.eye(len(upper), dtype=upper.dtype), upper=True)
+    return torch.linalg.solve_triangular(
+        upper, torch.eye(len(upper), dtype=upper.dtype, device=upper.device), upper=True
+    )

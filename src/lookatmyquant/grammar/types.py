@@ -22,6 +22,7 @@ from .word import term
 Bits = Annotated[int, Field(ge=1, le=16)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Tries = Annotated[int, Field(ge=1, le=1024)]
+Descents = Annotated[int, Field(ge=0, le=64)]
 Level = Annotated[float, Field(ge=-1e9, le=1e9)]
 
 BLOCK_TYPES = {name: code for name, code in GGML.items() if not isinstance(code, FloatCode)}
@@ -85,7 +86,7 @@ def sparse(
 
 
 @term("type")
-def ggml(name: str, tries: Tries = 64) -> GgmlBlocks:
-    """A ggml block type, whose search for scales, and descent after a sweep, grow with `tries`."""
+def ggml(name: str, tries: Tries = 64, descents: Descents = 0) -> GgmlBlocks:
+    """A ggml block type, whose search for scales grows with `tries`. A sweep into it ends with `descents` passes."""
     code = BLOCK_TYPES[known_name(name[:80], BLOCK_TYPES, "one of ggml's block types")]
-    return GgmlBlocks(replace(code, tries=tries))
+    return GgmlBlocks(replace(code, tries=tries), descents)

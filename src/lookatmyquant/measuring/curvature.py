@@ -20,6 +20,7 @@ from ..progress import track
 from ..text.calibration import Windows
 from .backward import Gradients, Seen, differentiate
 from .menus import in_blocks, menu_of
+from .outputs import row_feedbacks
 from .subject import Subject
 from .tally import Tally, fitted, held_out
 from .trials import Damages, Menus, Trial, lookup_damages, tried
@@ -38,6 +39,7 @@ class _Gathered:
     step: int
     trials: list[Trial]
     menus: Menus
+    left: dict[str, float]  # by piece: the share of its damage that feedback across rows leaves
     emphasis: list[tuple[str, Tensor]]  # with the kind of each stage
     lookups: dict[str, list[Tensor]]  # at the entry, by table: each batch's gradient, or its size if it is fitted
 
@@ -77,7 +79,7 @@ class Measurer:
         tallies = [Tally(group) for group in groups]
         lookups: dict[str, list[Tensor]] = defaultdict(list)
         watched = [name for group in groups for name in group.stage.linears] + [table.weight for table in tables]
-        task = partial(_backward, self.stack, step, self.stack.placed(exact), watched)
+        task = partial(_backward, self.stack, step, held := self.stack.placed(exact), watched)
 
         def gather(batches: range, reducers: list[Reduce], whole: bool) -> None:
             reducers += [partial(_looked_up, table.weight, whole) for table in tables]
@@ -99,6 +101,7 @@ class Measurer:
             step,
             [trial for tally in tallies for trial in tally.trials(exact, self.text.check.shape[1])],
             {p.name: menu_of(p, self.pieces.layout, [exact[p.weight]]) for group in groups for p in group.pieces},
+            {name: left for name, (_, left) in row_feedbacks(self.subject, step, held, self._flow, self._fit).items()},
             [(tally.group.stage.kind, torch.cat(tally.emphasis)) for tally in tallies],
             lookups,
         )
@@ -116,7 +119,7 @@ class Measurer:
 
     def _findings(self, found: _Gathered) -> dict[str, Any]:
         pieces, trials, menus, lookup = self.pieces, found.trials, dict(found.menus), 0.0
-        share = UNREPAIRED if ENTRY < found.step < self.stack.head else 1
+        share = self.settings.refinement * (UNREPAIRED if ENTRY < found.step < self.stack.head else 1)
         if pieces.tied and found.step == self.stack.head:  # its H is not whole until its lookups have been seen
             self.journal.put("head", 0, (tuple(trials.pop()), menus))
         elif pieces.tied and found.step == ENTRY:
@@ -127,9 +130,9 @@ class Measurer:
             menus |= own_menu
         damages: list[Damages] = []
         damping: dict[str, float] = {}
-        for stage, amount, some in self.machine.map_encoders(partial(tried, menus, self.settings.tries), trials):
+        for stage, amount, some in self.machine.map_encoders(partial(tried, menus), trials):
             damping[stage] = max(amount, damping.get(stage, 0))
-            damages.append({name: {p: share * d for p, d in some[name].items()} for name in some})
+            damages.append({n: {p: share * found.left.get(n, 1) * d for p, d in some[n].items()} for n in some})
         tokens, uses = self.text.check.unique(return_inverse=True)
         for table in pieces.tables if found.step == ENTRY else ():
             tied = table.name == pieces.tied

@@ -7,7 +7,7 @@ from ..formats.contents import gguf_contents
 from ..formats.pieces import Pieces, gguf_pieces
 from ..machine.resources import Machine
 from ..model.source import Source
-from ..model.stack import Stack, empty_stack
+from ..model.stack import Stack
 from ..model.trace import trace
 
 
@@ -21,11 +21,12 @@ class Subject:
     @classmethod
     def of(cls, source: Source, machine: Machine) -> Self:
         gguf_contents(source)  # a family that cannot be written is the clearest refusal
-        stack = empty_stack(source.config, machine.dtype, machine.device)
+        stack = Stack(source.config, machine.dtype, machine.device)
         return cls(source, machine, stack, gguf_pieces(source, trace(stack)))
 
     @property
     def key(self) -> list[object]:
         """All that a cached result depends on here."""
         pieces = [tensor.name for tensor in self.pieces.layout.pieces]
-        return [self.source.fingerprint, pieces, self.stack.device.type, str(self.stack.dtype)]
+        mapping = gguf_contents(self.source).mapping.hex()  # another base may order rows otherwise
+        return [self.source.fingerprint, pieces, mapping, self.stack.device.type, str(self.stack.dtype)]

@@ -14,6 +14,8 @@ from ..grammar.curvature import Curvature, fitted_curvature
 from ..grammar.encode import encode
 from ..model.products import squared_norms, weighted
 
+TRIES = 32  # enough to rank the types; see `Settings.refinement`
+
 Damages = dict[str, dict[str, float]]  # by piece, then by program
 Menus = Mapping[str, Sequence[str]]  # by piece
 
@@ -30,15 +32,15 @@ class Trial(NamedTuple):
     scale: float  # from a sum over these tokens to a mean over all
 
 
-def tried(menus: Menus, tries: int, trial: Trial) -> tuple[str, float, Damages]:
+def tried(menus: Menus, trial: Trial) -> tuple[str, float, Damages]:
     """The stage's name, its damping, and the damage of each option."""
     inputs, sizes = trial.inputs, [len(rows) for rows in trial.rows.values()]
     curvature = fitted_curvature(trial.h, weighted(inputs, squared_norms(torch.hstack([*trial.gradients.values()]), 1)))
     by_window = (trial.windows.unique()[:, None] == trial.windows).to(inputs.device, torch.float32)
     programs = list(dict.fromkeys(program for name in trial.rows for program in menus[name]))
     effects: dict[str, dict[str, tuple[float, float]]] = {name: {} for name in trial.rows}
-    for program, error in _errors(programs, torch.cat([*trial.rows.values()]).to(inputs.device), curvature, tries):
-        outputs = linear(inputs, error.to(inputs.dtype)).split(sizes, 1)
+    for program, error in _errors(programs, torch.cat([*trial.rows.values()]), curvature):
+        outputs = linear(inputs, error.to(inputs)).split(sizes, 1)
         for (name, gradient), output in zip(trial.gradients.items(), outputs, strict=True):
             effect = output.float().mul_(gradient)  # [tokens, rows]
             effects[name][program] = effect.norm().item() ** 2, (by_window @ effect).norm().item() ** 2
@@ -62,17 +64,17 @@ def lookup_damages(
     # Every use of a row in one window adds up before it is squared.
     pairs, places = (uses + len(rows) * torch.arange(len(uses))[:, None]).unique(return_inverse=True)
     summed = torch.zeros(len(pairs), gradients.shape[1]).index_add_(0, places.flatten(), gradients.float())
-    sample = rows[:: max(1, len(rows) // settings.sample_rows)].to(curvature.h.device if curvature else "cpu")
+    sample = rows[:: max(1, len(rows) // settings.sample_rows)]
     sizes, damages = squared_norms(rows, 1)[pairs % len(rows)], dict.fromkeys(menu, 0.0)
-    for program, error in _errors(menu, sample, curvature, settings.tries):
+    for program, error in _errors(menu, sample, curvature):
         relative = squared_norms(error, 1).sum().item() / squared_norms(sample, 1).sum().item()
-        effects = linear(summed, normalize(error.cpu(), dim=1)).square().mean(1) * sizes
+        effects = linear(summed, normalize(error, dim=1)).square().mean(1) * sizes
         damages[program] = relative * effects.sum().item() / (2 * uses.numel())
     return damages
 
 
-def _errors(menu: Sequence[str], rows: Tensor, curvature: Curvature | None, tries: int) -> Iterator[tuple[str, Tensor]]:
+def _errors(menu: Sequence[str], rows: Tensor, curvature: Curvature | None) -> Iterator[tuple[str, Tensor]]:
     for program in menu:
-        error = encode(program, rows, curvature, tries).dense() - rows
+        error = encode(program, rows, curvature, TRIES).dense() - rows.cpu()
         if error.any():
             yield program, error

@@ -15,7 +15,7 @@ from ..grammar.inputs import Inputs
 from ..grammar.network import Matrix
 from .sites import Experts
 from .source import Source
-from .stack import ENTRY, Batch, Held, Stack, Weights, empty_stack
+from .stack import ENTRY, Batch, Held, Stack, Weights
 from .stored import Rows
 from .trace import TINY, Stage, trace
 
@@ -26,7 +26,7 @@ class Nouns:
     """A model's stages, and what feeds each of them. It holds no weights: its methods are given those in hand."""
 
     def __init__(self, source: Source) -> None:
-        self.source, self.stack = source, empty_stack(source.config, torch.float32)
+        self.source, self.stack = source, Stack(source.config, torch.float32)
         if any(isinstance(site, Experts) for site in self.stack.sites.values()):
             raise InputError(
                 f"Programs cannot run on {source.name}: its layers hold stacks of experts. Use `lamq compile`."

@@ -46,7 +46,7 @@ def install_sites(model: Any, dtype: torch.dtype) -> dict[str, Any]:
     """Route every product and lookup through this file. Returns them by the name of their weight."""
     sites: dict[str, nn.Module] = {}
     for path, module in list(model.named_modules()):
-        own = weakref.ref(module)  # a cycle would keep the weights in memory until the collector happened to run
+        own = weakref.ref(module)  # a cycle would keep the model in memory until the collector happened to run
         if type(module) in (nn.Linear, Conv1D):
             module.forward = partial(_product, own)
             sites[f"{path}.weight"] = module

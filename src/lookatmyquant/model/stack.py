@@ -9,7 +9,6 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
 from ..errors import InputError
 from ..machine.resources import CPU
@@ -51,15 +50,19 @@ def batched(windows: Tensor) -> list[Tensor]:
 
 
 class Stack:
-    def __init__(self, model: PreTrainedModel, dtype: torch.dtype = torch.float32, device: torch.device = CPU) -> None:
-        """`model` may hold its weights, or be a skeleton that is given a step's weights while it runs it."""
+    """A model that holds no weights. It is given a step's while it runs it."""
+
+    def __init__(self, config: Any, dtype: torch.dtype, device: torch.device = CPU, shortcuts: bool = False) -> None:
+        model = _skeleton(config, device)
+        if shortcuts:
+            add_shortcuts(model)
         use_fast_attention(model)
         self.model: Any = model
         self.dtype, self.device = dtype, device
         self.sites = install_sites(model, dtype)
         self.tables = [name for name, site in self.sites.items() if isinstance(site, Lookup)]
         self.boxed = False  # whether a layer returns a tuple; tracing finds out
-        self._recipe: tuple[Any, ...] = ()
+        self._recipe = pickle.dumps(config), dtype, device, shortcuts
         self.head = depth = model.config.num_hidden_layers
         modules = dict(model.named_modules())
         lists = [path for path, module in modules.items() if isinstance(module, nn.ModuleList) and len(module) == depth]
@@ -74,7 +77,7 @@ class Stack:
                 self._names[self.step_of(name)].append(name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A skeleton travels to a worker as its config."""
+        """It travels to a worker as its config."""
         return _rebuilt, self._recipe, {"boxed": self.boxed}
 
     def step_of(self, name: str) -> int:
@@ -123,10 +126,6 @@ class Stack:
                 home[leaf] = nn.Parameter(weight, requires_grad=False)
             yield
 
-    def enter(self, windows: Tensor) -> list[Batch]:
-        """`windows` of tokens, [windows, length], in batches as the first layer receives them."""
-        return [self._enter(tokens) for tokens in batched(windows)]
-
     def run(self, step: int, batch: Batch) -> Batch:
         if step == ENTRY:
             return self._enter(batch.hidden)
@@ -171,24 +170,19 @@ class Stack:
         return intercepted(dict.fromkeys(self.layers, handler))
 
 
-def empty_stack(config: Any, dtype: torch.dtype, device: torch.device = CPU, shortcuts: bool = False) -> Stack:
-    """A model that holds no weights."""
+def _skeleton(config: Any, device: torch.device) -> Any:
     model = skeleton(config).eval().requires_grad_(False)
     for module in model.modules():
         for name in module._non_persistent_buffers_set:  # such as the frequencies of rope, which no checkpoint holds
             setattr(module, name, torch.zeros_like(getattr(module, name), device=device))
         if module._non_persistent_buffers_set:
             model._init_weights(module)
-    if shortcuts:
-        add_shortcuts(model)
-    stack = Stack(model, dtype, device)
-    stack._recipe = pickle.dumps(config), dtype, device, shortcuts
-    return stack
+    return model
 
 
 @lru_cache(maxsize=4)
 def _rebuilt(config: bytes, *settings: Any) -> Stack:
-    return empty_stack(pickle.loads(config), *settings)
+    return Stack(pickle.loads(config), *settings)
 
 
 def _is_shared(argument: object) -> bool:

@@ -31,6 +31,8 @@ class Stage:
     linears: tuple[str, ...]  # the names of their weights
     stream: str | None = None  # if its output is added to the residual stream, a module that read that just before
     routed: int = 0  # for a stack of experts, how many a token uses
+    closes: str | None = None  # a part of the layer, such as the attention, whose output is just this stage's
+    extras: int = 0  # how many other things that part returns in a tuple after it
 
     @property
     def kind(self) -> str:
@@ -94,7 +96,8 @@ def _trace(stack: Stack) -> Trace:
 
     def record(path: str, module: nn.Module, forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         output = forward(*arguments, **options)
-        calls.append(_Call(path, module, arguments[0] if arguments else None, output))
+        if isinstance(first := next(iter([*arguments, *options.values()]), None), Tensor):
+            calls.append(_Call(path, module, first, output))
         return output
 
     tokens = torch.arange(1, PROBE + 1, device=stack.device)[None]
@@ -110,7 +113,7 @@ def _trace(stack: Stack) -> Trace:
         calls.clear()
         with intercepted({module: partial(record, path, module) for module, path in watched.items()}):
             batch = stack.run(step, batch)
-        stages.append(_stages(stack, [call for call in calls if isinstance(call.input, Tensor)], batch.hidden, names))
+        stages.append(_stages(stack, calls, batch.hidden, names))
     if not torch.allclose(stack.run(stack.head, batch).hidden, whole, rtol=0.02, atol=0.02):
         raise ValueError("its layers depend on more than their arguments")
     model, embedding = stack.model, stack.model.get_input_embeddings().lookup
@@ -161,6 +164,13 @@ def _stages(stack: Stack, calls: list[_Call], output: Tensor, names: dict[nn.Mod
                 return call.path
         return None
 
+    def closed(last: _Call) -> tuple[Any, ...]:
+        for call in calls:
+            result, *extras = call.output if isinstance(call.output, tuple) else [call.output]
+            if call.path == last.path.rpartition(".")[0] and result is last.output and all(e is None for e in extras):
+                return call.path, len(extras)
+        return ()
+
     def is_piece(module: nn.Module) -> bool:
         """A matrix that runs twice in a step has no one input to be fitted to."""
         once = module in names and not isinstance(module, Lookup) and sum(c.module is module for c in calls) == 1
@@ -175,5 +185,7 @@ def _stages(stack: Stack, calls: list[_Call], output: Tensor, names: dict[nn.Mod
         linears = tuple(names[calls[position].module] for position in positions)
         first = calls[positions[0]]
         routed = len(first.input) // PROBE if isinstance(first.module, Experts) else 0
-        stages.append(Stage(linears[0], linears, None if routed or positions[1:] else stream(positions[0]), routed))
+        alone = not routed and not positions[1:]
+        found = (stream(positions[0]), 0, *closed(first)) if alone else (None, routed)
+        stages.append(Stage(linears[0], linears, *found))
     return stages

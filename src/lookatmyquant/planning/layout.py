@@ -12,6 +12,7 @@ from ..errors import InputError
 from .values import Count, Positive, Sparing, Value
 
 GGUF_MENU = (
+    *("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "MXFP4"),
     *("Q2_K", "Q3_K", "IQ4_XS", "Q4_0", "IQ4_NL", "Q4_K", "Q4_1", "Q5_0", "Q5_K", "Q5_1", "Q6_K", "Q8_0"),
     *("BF16", "F16", "F32"),
 )

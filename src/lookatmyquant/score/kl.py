@@ -15,7 +15,7 @@ from ..machine.journal import Journal, scratch
 from ..machine.resources import Machine
 from ..model.flow import Flow
 from ..model.source import Source
-from ..model.stack import ENTRY, Batch, Held, Stack, Weights, batched, empty_stack
+from ..model.stack import ENTRY, Batch, Held, Stack, Weights, batched
 from ..model.trace import trace
 from ..progress import track
 from .values import Score
@@ -70,7 +70,7 @@ class Scorer:
     def __init__(self, source: Source, texts: Mapping[str, Tensor], machine: Machine, journal: Journal) -> None:
         self._source, self._machine, self._journal = source, machine, journal
         self._batches = [(name, tokens) for name, text in texts.items() for tokens in batched(text)]
-        self._stack = empty_stack(source.config, torch.float32, machine.device)
+        self._stack = Stack(source.config, torch.float32, machine.device)
         trace(self._stack)
         self._original = self._flow("original", self._stack, source)
 

@@ -19,6 +19,7 @@ from .tokens import Message, chat_tokens, cut_windows, text_tokens
 
 FEWEST_TOKENS = 32
 MAX_BYTES = 2**30
+RECORDS = (".jsonl", ".ndjson", ".json")
 EXCERPT = 4096  # characters of plain text that stay together when a long file is sampled
 
 
@@ -59,8 +60,11 @@ def read_windows(paths: Sequence[Path], tokenizer: PreTrainedTokenizerFast, sett
     windows = cut_windows(tokenizer, tokens, min(settings.window, total // 2))[:wanted]
     if len(windows) < wanted:
         say(f"The calibration text has {total:,} tokens. More, up to {enough:,}, would give a closer file.")
-    origin = ", ".join(path.name for path in paths).encode(errors="replace").decode()  # a name need not be Unicode
-    return split_windows(origin, windows, settings)
+    return split_windows(origin_of(paths), windows, settings)
+
+
+def origin_of(paths: Sequence[Path]) -> str:
+    return ", ".join(path.name for path in paths).encode(errors="replace").decode()  # a name need not be Unicode
 
 
 def _spread(length: int, count: int) -> Tensor:
@@ -72,7 +76,7 @@ def read_documents(path: Path) -> list[str | list[Message]]:
     if not text.strip():
         raise InputError(f"The calibration file {path} is empty. Give text, or leave out --calibration.")
     records: list[str | list[Message]] = [text.strip()]
-    if path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
+    if path.suffix.lower() in RECORDS:
         records = [_record(line, f"{path}, line {n}") for n, line in enumerate(text.split("\n"), 1) if line.strip()]
     return [document for record in records for document in _excerpts(record)]
 

@@ -14,7 +14,7 @@ from ..machine.resources import PROGRAM_BYTES, Machine
 from ..model.attention import uses_fast_attention
 from ..model.loading import quiet
 from ..model.source import Source
-from ..model.stack import Stack, empty_stack
+from ..model.stack import Stack
 from ..model.trace import cache_bytes
 from ..progress import track
 from . import prompts
@@ -41,7 +41,7 @@ def openings(tokenizer: PreTrainedTokenizerFast) -> list[list[int]]:
 def windows_at_once(source: Source, length: int, machine: Machine) -> int:
     """How many windows fit beside the whole model, which writing reads for every token. 0 if too few do."""
     size = machine.dtype.itemsize
-    cache = cache_bytes(empty_stack(source.config, machine.dtype), window_length(source, length))
+    cache = cache_bytes(Stack(source.config, machine.dtype), window_length(source, length))
     room = machine.device_memory() - PROGRAM_BYTES - size * source.parameters
     together = max(FEWEST_AT_ONCE, CACHE_BYTES // max(cache, 1))
     together = min(together, MOST_AT_ONCE)
@@ -54,7 +54,7 @@ def windows_at_once(source: Source, length: int, machine: Machine) -> int:
 def write_windows(source: Source, count: int, length: int, seed: int, machine: Machine, together: int) -> Tensor:
     """[count, length] tokens, sampled at temperature 1. A window whose text ends starts its prompt again."""
     seeds, generator = openings(source.tokenizer), torch.Generator().manual_seed(seed)
-    stack = empty_stack(source.config, machine.dtype, machine.device)
+    stack = Stack(source.config, machine.dtype, machine.device)
     held = {name: stack.placed({name: source.tensor(name)})[name] for name in source.shapes}
     held.setdefault(stack.head_weight, next(iter(held.values())))
     groups = torch.arange(count).tensor_split(-(-count // together))

@@ -1,0 +1,66 @@
+"""An importance matrix for `llama-quantize`: Σx² for each column of each layer matrix, as `llama-imatrix` sums it."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+import gguf
+import torch
+from gguf import Keys
+from torch import Tensor
+
+from ..formats.pieces import Group
+from ..machine.journal import resumable
+from ..model.flow import Flow
+from ..model.sites import Routing
+from ..model.stack import ENTRY, Batch, Held, Stack, batched, intercepted
+from ..progress import track
+from .subject import Subject
+
+Sums = dict[str, Tensor]  # by the file's names, each [experts or 1, columns or 1]
+
+
+def write_imatrix(subject: Subject, windows: Tensor, datasets: Sequence[str], path: Path) -> None:
+    """Write straight to `path`."""
+    source, stack, machine = subject.source, subject.stack, subject.machine
+    with resumable("imatrix", subject.key, windows.tolist()) as journal:
+        flow = Flow("state", stack, journal, batched(windows))
+        for step in track([s for s in range(ENTRY, stack.head) if not journal.finished(f"step{s}")], "Summing inputs"):
+            if step == ENTRY:
+                flow.pass_through(step, source, machine.map)
+            else:
+                held, totals = stack.placed(stack.read(source, step)), {}
+                task = partial(_summed, stack, step, held, subject.pieces.groups[step])
+                for i, (batch, sums) in enumerate(machine.map(task, flow.entering(step))):
+                    flow.put(step, i, batch)
+                    totals = {name: part.double() + totals.get(name, 0) for name, part in sums.items()}
+                journal.put("sums", step, totals)
+            journal.finish(f"step{step}", drop=[flow.series(step)])
+
+        writer = gguf.GGUFWriter(path, "imatrix")
+        writer.add_type(gguf.GGUFType.IMATRIX)
+        writer.add_array(Keys.IMatrix.DATASETS, list(datasets))
+        writer.add_uint32(Keys.IMatrix.CHUNK_COUNT, len(windows))
+        writer.add_uint32(Keys.IMatrix.CHUNK_SIZE, windows.shape[1])
+        for name, total in (item for totals in journal.series("sums") for item in totals.items()):
+            writer.add_tensor(name, total.float().numpy())
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+
+
+def _summed(stack: Stack, step: int, held: Held, groups: Sequence[Group], batch: Batch) -> tuple[Batch, Sums]:
+    sums: Sums = {}
+
+    def record(group: Group, forward: Callable[..., Tensor], x: Tensor, *routing: Routing) -> Tensor:
+        squares = group.ordered(x).flatten(0, -2).float().square()
+        counts = routing[0].counts if routing else [len(squares)]
+        total = torch.stack([part.sum(0) for part in squares.split(counts)]).cpu()
+        for piece in group.pieces:
+            sums[f"{piece.name}.in_sum2"], sums[f"{piece.name}.counts"] = total, torch.tensor(counts)[:, None]
+        return forward(x, *routing)
+
+    with stack.substituted(held), intercepted({stack.sites[g.stage.linears[0]]: partial(record, g) for g in groups}):
+        output = stack.run(step, batch)
+    return Batch(output.hidden, shared=output.shared), sums
