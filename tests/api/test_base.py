@@ -24,7 +24,7 @@ def stored_twice(tensors):
 
 @pytest.mark.parametrize(
     ("family", "options"),
-    [("granite", {}), ("granite", {"edit": stored_twice}), ("deepseek_v3", {}), ("deepseek_v3", {"split_kv": False})],
+    [("granite", {}), ("granite", {"edit": stored_twice}), ("deepseek_v3", {}), ("gpt_oss", {})],
 )
 @torch.no_grad()
 def test_llama_cpp_and_the_scorer_agree_on_a_compiled_file(family, options, llama_cpp, tmp_path, text):
@@ -32,7 +32,7 @@ def test_llama_cpp_and_the_scorer_agree_on_a_compiled_file(family, options, llam
     base = save_base(model, tmp_path / "base.gguf", **options)
     built = lookatmyquant.compile(model, path, base=base, like="Q4_K_M", calibration=text, effort="fast")
     assert 1 / 3 < built.measured_kl / built.predicted_kl < 3
-    llama_cpp("llama-quantize", base, tmp_path / "stock.gguf", "Q4_K_M", 1)
+    llama_cpp("llama-quantize", "--allow-requantize", base, tmp_path / "stock.gguf", "Q4_K_M", 1)
     assert 0.99 < built.bytes / (tmp_path / "stock.gguf").stat().st_size <= 1
 
     tokens, logits = oracle.logits(llama_cpp, path, TEXT)

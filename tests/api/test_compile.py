@@ -101,7 +101,7 @@ def test_a_few_words_of_calibration_do_no_harm(tiny_model, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"size": "100KB"}, "smallest possible file is 4"),
+        ({"size": "100KB"}, "smallest possible file is 2"),
         ({"bpw": 4, "pin": "blk.9.*=Q8_0"}, "matches no tensor"),
         ({"bpw": 4, "like": "Q4_0"}, "cannot be used together"),
         ({"bpw": 4, "output": "missing/a.gguf"}, "Cannot write"),

@@ -1,6 +1,8 @@
 """Resuming, bounded memory and Ray."""
 
+import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -15,11 +17,16 @@ from support.gpu import PretendGpu
 
 import lookatmyquant
 from lookatmyquant import InputError, progress
+from lookatmyquant.api.needs import Needs
 from lookatmyquant.effort import SETTINGS, Effort
 from lookatmyquant.machine import resources
 from lookatmyquant.machine.journal import Journal
 from lookatmyquant.model.source import Source, open_source
 from lookatmyquant.model.stored import Stored
+
+
+class Stopped(KeyboardInterrupt):
+    pass
 
 
 @pytest.fixture
@@ -39,7 +46,7 @@ def test_a_run_stopped_in_every_step_gives_the_same_bytes(family, tmp_path, text
         if step.startswith(("forward", "backward", "step")):
             if step not in stops:  # its records are written, but it is not yet marked as done
                 stops.append(step)
-                raise KeyboardInterrupt
+                raise Stopped
             finished[step] += 1
         real(self, step, drop)
 
@@ -47,7 +54,7 @@ def test_a_run_stopped_in_every_step_gives_the_same_bytes(family, tmp_path, text
     while not (tmp_path / "b.gguf").exists():
         try:
             lookatmyquant.compile(model, tmp_path / "b.gguf", bpw=5, calibration=text, effort="fast")
-        except KeyboardInterrupt:
+        except Stopped:
             continue
     assert len(stops) == 3 * open_source(model).config.num_hidden_layers + 5 and set(finished.values()) == {1}
     assert (tmp_path / "a.gguf").read_bytes() == (tmp_path / "b.gguf").read_bytes()
@@ -68,6 +75,38 @@ def test_a_killed_build_carries_on(tiny_profile, tmp_path, capsys):
     assert "Carrying on" in capsys.readouterr().err
     assert (tmp_path / "a.gguf").read_bytes() == (tmp_path / "b.gguf").read_bytes()
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a.gguf", "b.gguf", "plan.json"]
+
+
+def test_a_run_stopped_while_it_splits_keeps_its_work_and_its_text(tiny_model, tmp_path, fresh_cache, monkeypatch):
+    def stop(*_):
+        raise Stopped
+
+    fresh_cache("cache")
+    options = {"bpw": 5, "effort": "fast", "split_size": "1MB"}
+    with monkeypatch.context() as patch, pytest.raises(Stopped):
+        patch.setattr("lookatmyquant.text.writing.PROGRAM_BYTES", 10**15)
+        patch.setattr("lookatmyquant.api.steps.split_file", stop)
+        lookatmyquant.compile(tiny_model, tmp_path / "a.gguf", **options)
+    monkeypatch.setattr("lookatmyquant.building.blocks.encode", None)
+    assert lookatmyquant.compile(tiny_model, tmp_path / "a.gguf", **options).parts
+
+
+def test_auto_takes_the_cpu_if_the_gpu_is_too_small(tiny_model, tmp_path, monkeypatch, capsys):
+    with PretendGpu().install(monkeypatch) as gpu, progress.shown():
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+        monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: 2**20)
+        with pytest.raises(InputError, match="on the GPU"):
+            lookatmyquant.measure(tiny_model, calibration="none", device="mps")
+        before = gpu.products[False]
+        lookatmyquant.compile(tiny_model, tmp_path / "a.gguf", bpw=8.6, calibration="none")
+    assert "runs on the CPU" in capsys.readouterr().err and gpu.products[False] > before
+
+
+def test_weights_that_are_still_to_be_fetched_need_disk_too(tiny_model, tmp_path):
+    shutil.copytree(tiny_model, folder := tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {"total_size": 10**16}}))
+    with pytest.raises(InputError, match="on the disk"):
+        Needs(0, 0).check(replace(open_source(tiny_model), folder=folder, revision="abc"), resources.Machine())
 
 
 def test_a_model_that_does_not_fit_is_read_at_most_six_times(tmp_path, fresh_cache, monkeypatch, capsys):

@@ -34,6 +34,11 @@ def deepseek(tmp_path_factory):
     return save_family(tmp_path_factory.mktemp("deepseek"), "deepseek_v3")
 
 
+@pytest.fixture
+def gpt_oss(tmp_path):
+    return save_family(tmp_path / "model", "gpt_oss")
+
+
 def values(path):
     return {t.name: np.array(gguf.dequantize(t.data, t.tensor_type)) for t in gguf.GGUFReader(path).tensors}
 
@@ -56,7 +61,13 @@ def unmatched(slots):
 
 @pytest.mark.parametrize(
     ("model", "options"),
-    [("granite", {}), ("granite", {"kind": "F32"}), ("deepseek", {}), ("deepseek", {"split_kv": False})],
+    [
+        ("granite", {}),
+        ("granite", {"kind": "F32"}),
+        ("deepseek", {}),
+        ("deepseek", {"split_kv": False}),
+        ("gpt_oss", {}),
+    ],
 )
 def test_llama_cpp_computes_what_transformers_does(model, options, request, llama_cpp, tmp_path):
     folder = request.getfixturevalue(model)

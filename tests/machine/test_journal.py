@@ -52,6 +52,27 @@ def test_damaged_work_is_never_used(work, name, damage):
         assert not journal.finished("first") and not journal.has("kept", 0)
 
 
+def test_a_line_that_was_cut_short_costs_only_its_own_step(work):
+    interrupted()
+    with next(work.glob("*/log")).open("a") as log:
+        log.write('{"step": "thi')
+    with pytest.raises(KeyboardInterrupt), resumable("job") as journal:
+        journal.finish("third")
+        raise KeyboardInterrupt
+    with resumable("job") as journal:
+        assert journal.finished("second") and journal.finished("third")
+
+
+def test_the_users_own_files_are_never_cleared_and_other_models_work_is_not_counted(work):
+    (work / "lamq-thesis").mkdir()
+    (work / "notes.txt").touch()
+    for path in work.iterdir():
+        os.utime(path, (0, 0))
+    interrupted()
+    assert journals.bytes_kept("job") > journals.bytes_kept("other") == 0
+    assert (work / "lamq-thesis").exists() and (work / "notes.txt").exists()
+
+
 def test_refused_and_stale_work_is_deleted(work):
     interrupted(InputError)
     assert not list(work.glob("*/log"))

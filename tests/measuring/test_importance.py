@@ -20,6 +20,7 @@ def test_the_matrix_is_llama_imatrixs_and_llama_quantize_takes_it(family, tolera
     written = lookatmyquant.measure(model, imatrix=files[0], calibration=text)
     llama_cpp("llama-imatrix", "-m", original, "-f", text, "-c", 512, "-t", 1, "--no-ppl", "-o", files[1])
     ours, theirs = ({t.name: np.array(t.data) for t in gguf.GGUFReader(path).tensors} for path in files)
+    ours = {name: sums for name, sums in ours.items() if sums.any()}  # the rest are for multi-token prediction
     assert ours.keys() <= theirs.keys() and all("gate_inp" in name for name in theirs.keys() - ours.keys())
     for name, sums in ours.items():
         assert np.linalg.norm(sums.ravel() - theirs[name].ravel()) < tolerance * np.linalg.norm(sums), name

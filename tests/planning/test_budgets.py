@@ -93,7 +93,7 @@ def test_max_kl_mirrors_a_size(profile):
     assert (plan.pieces, plan.max_bytes, plan.max_kl) == (sized.pieces, None, sized.predicted_kl)
 
 
-@pytest.mark.parametrize("text", ["--size 100KB", "--bpw 1", "--like IQ1_S"])
+@pytest.mark.parametrize("text", ["--size 100KB", "--bpw 1", "--like Q1_0"])
 @pytest.mark.parametrize("pins", [(), parse_pins(["token_embd=F32"])])
 def test_the_smallest_size_works_when_pasted_back(profile, text, pins):
     with pytest.raises(InputError, match="smallest possible file") as early:

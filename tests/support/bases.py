@@ -9,11 +9,12 @@ import torch
 from safetensors.torch import load_file
 
 ARCHITECTURES = {"granite": gguf.MODEL_ARCH.GRANITE, "deepseek_v3": gguf.MODEL_ARCH.DEEPSEEK2}
+ARCHITECTURES["gpt_oss"] = gguf.MODEL_ARCH.GPT_OSS
 FLOATS = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32}
 
 
 def save_base(folder: Path, path: Path, kind="F16", split_kv=True, edit=None, more=None, **splitting) -> Path:
-    """Of a Granite or DeepSeek checkpoint. `edit` may change the tensors, by name, and `more` is given the writer."""
+    """Of one of those architectures. `edit` may change the tensors, by name, and `more` is given the writer."""
     config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
     architecture = ARCHITECTURES[config["model_type"]]
     writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture], **splitting)
@@ -22,16 +23,22 @@ def save_base(folder: Path, path: Path, kind="F16", split_kv=True, edit=None, mo
     tensors = {name: tensor.float() for name, tensor in load_file(folder / "model.safetensors").items()}
     if architecture == gguf.MODEL_ARCH.GRANITE:
         _granite(writer, config, tensors)
+    elif architecture == gguf.MODEL_ARCH.GPT_OSS:
+        _gpt_oss(writer, config, tensors)
     else:
         _deepseek(writer, config, tensors, split_kv)
     names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
     tensors = {names.get_name(name, (".weight", ".bias")): tensor for name, tensor in tensors.items()}
+    if architecture == gguf.MODEL_ARCH.GPT_OSS:
+        tensors = {name.replace("ffn_norm", "post_attention_norm"): tensor for name, tensor in tensors.items()}
     for change, subject in ((edit, tensors), (more, writer)):
         if change:
             change(subject)
     for name, tensor in tensors.items():
-        own = "F32" if tensor.ndim == 1 or "ffn_gate_inp" in name else kind
+        own = "F32" if tensor.ndim == 1 or "ffn_gate_inp" in name or name.endswith("bias") else kind
         stored = tensor.to(FLOATS[own]).contiguous().view(torch.uint8).numpy()
+        if architecture == gguf.MODEL_ARCH.GPT_OSS and tensor.ndim == 3:
+            stored = gguf.quantize(tensor.contiguous().numpy(), gguf.GGMLQuantizationType[own := "MXFP4"])
         writer.add_tensor(name, stored, raw_dtype=gguf.GGMLQuantizationType[own])
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -81,6 +88,23 @@ def _granite(writer, config, tensors) -> None:
         if re.search(r"\.[qk]_proj\.", name):  # the two halves of each head are interleaved
             first, second = tensor.unflatten(0, (-1, width)).chunk(2, 1)
             tensors[name] = torch.stack([first, second], 2).flatten(0, 2)
+
+
+def _gpt_oss(writer, config, tensors) -> None:
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_sliding_window(config["sliding_window"])
+    writer.add_expert_feed_forward_length(config["intermediate_size"])
+    writer.add_expert_count(config["num_local_experts"])
+    writer.add_expert_used_count(config["num_experts_per_tok"])
+    for name in [name for name in tensors if ".experts." in name or name.endswith("sinks")]:
+        tensor = tensors.pop(name)
+        tensor = tensor.mT if tensor.ndim == 3 else tensor
+        name = name.replace("_bias", ".bias") if name.endswith("_bias") else f"{name}.weight"
+        if "gate_up" in name:
+            tensors[name.replace("gate_up", "gate")] = tensor[:, 0::2]
+            tensors[name.replace("gate_up", "up")] = tensor[:, 1::2]
+        else:
+            tensors[name] = tensor
 
 
 def _deepseek(writer, config, tensors, split_kv) -> None:

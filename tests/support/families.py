@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import gguf
 import torch
 from huggingface_hub import save_torch_state_dict
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
@@ -121,6 +122,12 @@ FAMILIES = {
         | {"num_nextn_predict_layers": 0, "auto_map": {"AutoModelForCausalLM": "modeling_deepseek.Model"}},
         one_by_one="",
     ),
+    "gpt_oss": Recipe(
+        "gpt_oss",
+        COMMON
+        | {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 64, "sliding_window": 32, "rms_norm_eps": 1e-6}
+        | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}},
+    ),
     "granite": Recipe(
         "granite",
         COMMON
@@ -128,7 +135,7 @@ FAMILIES = {
         | {"tie_word_embeddings": True},
     ),
 }
-WRITTEN = [name for name in FAMILIES if name not in ("deepseek_v3", "granite")]  # to GGUF, with no base file
+WRITTEN = [name for name in FAMILIES if name not in ("deepseek_v3", "gpt_oss", "granite")]  # with no base file
 
 
 def save_family(folder: Path, name: str, dtype=torch.bfloat16, seed=0, shard_size="1GB", **settings) -> Path:
@@ -192,6 +199,10 @@ def _as_published(tensors: dict, config, recipe: Recipe) -> dict:
         for layer in range(config.num_hidden_layers - config.num_kv_shared_layers, config.num_hidden_layers):
             like = config.layer_types.index(config.layer_types[layer])
             tensors |= _copies(tensors, rf"(?<=language_model\.layers\.){like}(?=\.self_attn\.[kv]_)", str(layer))
+    if recipe.kind == "gpt_oss":  # its experts hold only values that MXFP4 has
+        for key in [key for key in tensors if ".experts." in key and key.endswith("_proj")]:
+            packed = gguf.quantize(tensors[key].mT.contiguous().numpy(), kind := gguf.GGMLQuantizationType.MXFP4)
+            tensors[key] = torch.from_numpy(gguf.dequantize(packed, kind)).mT
     if recipe.kind == "gpt2":
         masks = {f"h.{layer}.attn.bias": torch.ones(1, 1, 8, 8).tril() for layer in range(config.n_layer)}
         tensors = {key.removeprefix("transformer."): tensor for key, tensor in tensors.items()} | masks

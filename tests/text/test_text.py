@@ -50,6 +50,8 @@ def test_written_text_follows_the_models_own_distribution(family, tmp_path):
 def test_written_text_depends_on_the_seed_alone(source):
     first, again, other = (writing.write_windows(source, 7, 120, seed, Machine(), 3) for seed in (1, 1, 2))
     assert torch.equal(first, again) and not torch.equal(first, other)
+    at_once = writing.write_windows(source, 7, 120, 1, Machine(), 7)
+    assert (first == at_once).float().mean() > 0.7  # all but for rounding
     for window, opening in zip(first.tolist(), writing.openings(source.tokenizer), strict=False):
         assert window[: len(opening)] == opening[:120]
 

@@ -18,9 +18,11 @@ from .arguments import (
     calibration_files,
     model_files,
 )
+from .devices import or_on_the_cpu
 from .results import Built, Imatrix, Written
 
 
+@or_on_the_cpu
 def compile(
     model: PathLike,
     output: PathLike,
@@ -51,6 +53,7 @@ def compile(
     return steps.compile(model, base, target, budget, pins, files, level, seed, resources)
 
 
+@or_on_the_cpu
 def measure(
     model: PathLike,
     output: PathLike | None = None,
@@ -84,6 +87,7 @@ def measure(
     return profile
 
 
+@or_on_the_cpu
 def build(
     plan: Plan | PathLike,
     output: PathLike,

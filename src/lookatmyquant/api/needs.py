@@ -15,6 +15,7 @@ from ..machine.cache import cache_folder
 from ..machine.journal import bytes_kept
 from ..machine.resources import PROGRAM_BYTES, Machine, check_disk, gigabytes
 from ..measuring.subject import Subject
+from ..model.hub import bytes_to_fetch
 from ..model.source import Source
 from ..model.stack import BATCH_TOKENS, ENTRY, FEWEST_LOGIT_TOKENS, Stack
 from ..progress import say
@@ -33,10 +34,11 @@ class Needs:
     output: int = 0
     seconds: float = 0
 
-    def check(self, machine: Machine, output: Path | None = None) -> None:
+    def check(self, source: Source, machine: Machine, output: Path | None = None) -> None:
         machine.check_memory(self.memory)
-        work = cache_folder("work")
-        check_disk([(work, max(0, self.work - bytes_kept())), *([(output.parent, self.output)] if output else [])])
+        work = cache_folder("work"), max(0, self.work - bytes_kept(source.name))
+        download = source.folder, bytes_to_fetch(source.folder) if source.revision else 0
+        check_disk([work, download, *([(output.parent, self.output)] if output else [])])
 
     def announce(self) -> None:
         clock = timedelta(seconds=round(self.seconds))

@@ -49,6 +49,8 @@ def within_parts(profile: Profile, limit: int | None) -> Profile:
     """Without the options that no part could hold."""
     pieces, menus = profile.layout.pieces, profile.options
     options = {p.name: tuple(option for option in menus[p.name] if _fits(p, option.program, limit)) for p in pieces}
+    if name := next((name for name, menu in options.items() if not menu), None):
+        raise InputError(f"{name} fits in no part as any type that the profile measured. Raise --split-size.")
     return profile.model_copy(update={"options": options})
 
 

@@ -53,7 +53,7 @@ def run(
             tokens = text.fit
         settings = SETTINGS[level]
         windows, length = (settings.fit_windows, settings.window) if unwritten else job.windows(tokens).shape
-        running_needs(job, windows, length, show).check(machine, path)
+        running_needs(job, windows, length, show).check(source, machine, path)
         if source.mtp:
             say(f"Leaving out the multi-token-prediction tensors of {source.name}, which a native file does not hold.")
         if unwritten and (text := calibration_text(source, files, level, seed, machine)):

@@ -15,12 +15,14 @@ from ..text.choice import scoring_text
 from ..text.scoring import WINDOW, scoring_windows
 from ..text.tokens import window_length
 from .arguments import PathLike, Paths, as_base, as_count, as_paths, as_resources, as_seed, is_native
+from .devices import or_on_the_cpu
 from .needs import scoring_needs
 from .results import Evaluation, FileScore
 
 MAX_WINDOWS = 100_000
 
 
+@or_on_the_cpu
 @torch.no_grad()
 def eval(
     model: PathLike,
@@ -44,7 +46,7 @@ def eval(
     with open_machine(*resources) as machine:
         opened, scores = [_opened(path, source, machine) for path in paths], []
         tokens = sum(part.numel() for part in texts.values()) or count * length
-        scoring_needs(source, Stack(source.config, torch.float32), tokens).check(machine)
+        scoring_needs(source, Stack(source.config, torch.float32), tokens).check(source, machine)
         with scoring(source, texts or scoring_text(source, count, length, seed, machine), machine) as scorer:
             for path, (weights, stack) in zip(paths, opened, strict=True):
                 results = scorer.compare(weights, stack)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from ..building.gguf import build_gguf
+from ..building.gguf import building_gguf
 from ..effort import SETTINGS, Effort
 from ..errors import InputError
 from ..files import beside, publish, replacing
@@ -15,7 +15,7 @@ from ..formats import write
 from ..formats.base import base_fingerprint
 from ..formats.inspection import inspect_gguf
 from ..formats.split import split_file
-from ..machine.resources import check_disk, open_machine
+from ..machine.resources import PROGRAM_BYTES, Machine, open_machine
 from ..measuring.importance import write_imatrix
 from ..measuring.profile import measure_profile
 from ..measuring.subject import Subject
@@ -72,9 +72,8 @@ def imatrix(
     with _opened(open_source(model, base=base), resources) as subject, replacing(path) as partial:
         source, machine = subject.source, subject.machine
         windows = whole_windows(files, source.tokenizer, window_length(source, WINDOW)) if files else None
-        scoring_needs(source, subject.stack, SETTINGS[effort].tokens if windows is None else windows.numel()).check(
-            machine
-        )
+        tokens = SETTINGS[effort].tokens if windows is None else windows.numel()
+        scoring_needs(source, subject.stack, tokens).check(source, machine)
         if windows is None:
             text = calibration_text(source, [], effort, seed, machine)
             assert text
@@ -105,7 +104,7 @@ def build(plan: Plan, output: Output, model: PathLike | None, base: Path | None,
 
 def convert(model: PathLike, base: Path | None, output: Output) -> Written:
     source = open_source(model, base=base)
-    check_disk([(output.path.parent, output.disk(2 * source.parameters))])
+    Needs(PROGRAM_BYTES, 0, output.disk(2 * source.parameters)).check(source, Machine(), output.path)
     check_parts(*write.planned(source, write.converted_types(source)), output.split_size)
     with beside(output.path) as partial:
         write.convert(source, partial)
@@ -138,7 +137,7 @@ def _measure(
 
 def _checked(needs: Needs, subject: Subject, output: Output | None) -> Needs:
     needs = replace(needs, output=output.disk(needs.output)) if output else needs
-    needs.check(subject.machine, output.path if output else None)
+    needs.check(subject.source, subject.machine, output.path if output else None)
     return needs
 
 
@@ -148,14 +147,14 @@ def _build(subject: Subject, plan: Plan, output: Output, pins: Sequence[Pin] | N
         while True:
             types = plan.types_for(subject.pieces.layout)
             check_parts(*write.planned(subject.source, types), output.split_size, plan.max_bytes)
-            score = build_gguf(subject, plan, partial)
-            if plan.max_kl is None or plan.calibration is None or score.kl <= plan.max_kl:
-                break
+            with building_gguf(subject, plan, partial) as score:
+                if plan.max_kl is None or plan.calibration is None or score.kl <= plan.max_kl:
+                    written = _published(subject.source, partial, output)
+                    break
             say(f"The file measures KL {score.kl:.4g}, which is over {plan.max_kl}. Planning again.")
             profile = measure_profile(subject, Windows.of(plan.calibration), plan.effort, plan.seed)
             pins = kept_choices(profile, plan) if pins is None else pins
             plan = replan(within_parts(profile, output.split_size), plan, score.kl, pins)
-        written = _published(subject.source, partial, output)
     chats, path = bool(subject.source.tokenizer.chat_template), written.path
     return Built(
         **dict(written),

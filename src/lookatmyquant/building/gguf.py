@@ -1,5 +1,7 @@
 """From a plan to a GGUF file."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -21,17 +23,18 @@ from .layers import Builder
 UNCALIBRATED_CHECK = 3, 256  # windows, and tokens in each
 
 
-def build_gguf(subject: Subject, plan: Plan, path: Path) -> Score:
-    """Write straight to `path`, and score the file. A run that is killed before it has the score can be resumed."""
+@contextmanager
+def building_gguf(subject: Subject, plan: Plan, path: Path) -> Iterator[Score]:
+    """Write straight to `path`, and score the file. A run that is stopped before the block ends can be resumed."""
     source, pieces = subject.source, subject.pieces
     types = plan.types_for(pieces.layout)
     if plan.calibration:
         _check_calibration(plan.calibration, source.config.vocab_size, pieces)
     calibration = plan.calibration and plan.calibration.model_dump(mode="json")
-    with resumable("build", subject.key, types, calibration, plan.effort) as journal:
+    with resumable(source.name, "build", subject.key, types, calibration, plan.effort) as journal:
         builder = Builder(subject, types, plan.calibration, SETTINGS[plan.effort], journal)
         write_gguf(path, source, types, builder.encoded(), plan.like)
-        return check_gguf(subject, plan, path)
+        yield check_gguf(subject, plan, path)
 
 
 def check_gguf(subject: Subject, plan: Plan, path: Path) -> Score:

@@ -17,7 +17,8 @@ MAKE = "Make the base from this model with llama.cpp's `convert_hf_to_gguf.py --
 def open_base(path: Path) -> Gguf:
     """Refuses all that can be known without the model."""
     base = open_gguf(path)
-    if packed := {entry.type.name for entry in base.entries.values()} - {"F32", "F16", "BF16"}:
+    kinds = {e.type.name for e in base.entries.values() if e.type.name != "MXFP4" or len(e.shape) < 3}
+    if packed := kinds - {"F32", "F16", "BF16"}:  # the converter keeps MXFP4 experts as they are published
         raise InputError(f"The base {path} is quantized: it holds {min(packed)} tensors. {MAKE}")
     sizes = [math.prod(entry.shape) for entry in base.entries.values()]
     if not setting(base, Keys.LLM.BLOCK_COUNT) or not min(sizes, default=0):

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..errors import InputError
+from ..errors import InputError, SetbackError
 from ..progress import say
 from .cache import code_digest
 from .workers import Map, in_order
@@ -47,10 +47,10 @@ def ray_map(address: str, device: torch.device) -> Iterator[Map]:
             except ray.exceptions.RayTaskError as error:
                 raise error.cause from None
             except ray.exceptions.RayError as error:
-                raise InputError(
+                raise SetbackError(
                     f"The Ray cluster failed ({type(error).__name__}). Check that its machines are up and have enough "
                     "memory, then run the same command to carry on."
-                ) from ConnectionError(error)
+                ) from error
 
         yield spread
     finally:
@@ -73,7 +73,7 @@ def _connect(ray: Any, address: str, threads: int) -> None:
 @torch.no_grad()
 def _run(digest: str, threads: int, shared: list[Any], item: Any) -> Any:
     if digest != code_digest():
-        raise InputError("A Ray worker has another version of lookatmyquant. Install the same one on every machine.")
+        raise SetbackError("A Ray worker has another version of lookatmyquant. Install the same one on every machine.")
     torch.set_num_threads(threads)  # the order of a sum depends on it
     return _fetched(shared[0])(item)
 

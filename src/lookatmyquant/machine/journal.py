@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import tempfile
 import threading
@@ -17,16 +18,13 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from ..errors import InputError
+from ..errors import InputError, SetbackError
 from ..progress import say
 from .cache import cache_folder, cache_key
 
+OURS = re.compile(r"lamq-[0-9a-f]{8}-\w+(\.lock)?")  # LAMQ_CACHE may name a folder that holds the user's own files
 KEPT_SECONDS = 7 * 24 * 3600  # for work that nobody comes back to
 SYNC_SECONDS = 20  # a step that took longer is worth waiting for the disk, so that it outlasts a power cut
-
-
-class DiskError(InputError):
-    """The work so far is sound, and is kept."""
 
 
 class Journal:
@@ -68,11 +66,14 @@ class Journal:
             made, self._fresh = self._fresh, []
         entry = {"step": step, "made": made, "drop": list(drop)}
         with self._disk():
-            for name in made if time.monotonic() - self._since > SYNC_SECONDS else ():
+            slow = time.monotonic() - self._since > SYNC_SECONDS
+            for name in made if slow else ():
                 with self._path(*name).open("r+b") as file:
                     os.fsync(file.fileno())
             with self._log.open("a", encoding="utf-8") as log:
-                log.write(json.dumps(entry) + "\n")
+                print(json.dumps(entry), file=log, flush=True)
+                if slow:
+                    os.fsync(log.fileno())
             for path in self._apply(entry):
                 path.unlink()
         self._since = time.monotonic()
@@ -80,7 +81,11 @@ class Journal:
     def recover(self) -> None:
         """Take up what an earlier run finished, if all of it is sound, and delete the rest."""
         try:
-            for line in self._log.read_text(encoding="utf-8").splitlines() if self._log.exists() else ():
+            self._log.touch()
+            os.truncate(
+                self._log, self._log.read_bytes().rfind(b"\n") + 1
+            )  # a line that was cut short never took effect
+            for line in self._log.read_bytes().splitlines():
                 self._apply(json.loads(line))
             kept = {self._path(series, index) for series, indices in self._files.items() for index in indices}
             for path in kept:
@@ -111,16 +116,16 @@ class Journal:
             yield
         except (OSError, RuntimeError) as error:  # torch reports a failed write as its own error
             reason = next((e.strerror for e in (error, error.__context__) if isinstance(e, OSError)), error)
-            raise DiskError(
+            raise SetbackError(
                 f"Cannot keep work in {self._folder.parent}: {reason}. Free some disk space and run the same command "
                 "again, or set LAMQ_CACHE to another folder."
             ) from error
 
 
 @contextmanager
-def resumable(*inputs: object) -> Iterator[Journal]:
-    """The journal of the work that `inputs` define. It is deleted when the work is done or is refused."""
-    folder = _work_folder() / cache_key(*inputs)
+def resumable(model: str, *inputs: object) -> Iterator[Journal]:
+    """The journal of the work on `model` that `inputs` define. It is deleted when the work is done or is refused."""
+    folder = _work_folder() / (_prefix(model) + cache_key(*inputs))
     lock = FileLock(folder.with_suffix(".lock"))
     try:
         lock.acquire(blocking=False)
@@ -133,7 +138,7 @@ def resumable(*inputs: object) -> Iterator[Journal]:
         journal.recover()
         yield journal
     except InputError as error:
-        if not isinstance(error, DiskError) and not isinstance(error.__cause__, OSError):
+        if not isinstance(error, SetbackError) and not isinstance(error.__cause__, OSError):
             shutil.rmtree(folder)
         raise
     else:
@@ -145,26 +150,30 @@ def resumable(*inputs: object) -> Iterator[Journal]:
 @contextmanager
 def scratch() -> Iterator[Journal]:
     """A journal that no later run takes up."""
-    with tempfile.TemporaryDirectory(dir=_work_folder()) as folder:
+    with tempfile.TemporaryDirectory(prefix=_prefix(""), dir=_work_folder()) as folder:
         yield Journal(Path(folder))
 
 
-def bytes_kept() -> int:
-    """The most that any one stopped run has left, which it will not need to find again when it carries on."""
+def bytes_kept(model: str) -> int:
+    """The most that one stopped run on `model` has left, which it will not need to find again when it carries on."""
 
     def size(folder: Path) -> int:
         with suppress(OSError):  # a run that is still going may delete a file
             return sum(path.stat().st_size for path in folder.iterdir())
         return 0
 
-    return max((size(log.parent) for log in _work_folder().glob("*/log")), default=0)
+    return max((size(log.parent) for log in _work_folder().glob(f"{_prefix(model)}*/log")), default=0)
+
+
+def _prefix(model: str) -> str:
+    return f"lamq-{cache_key(model)[:8]}-"
 
 
 def _work_folder() -> Path:
     folder = cache_folder("work")
     for path in folder.iterdir():
         with suppress(OSError):  # another run may be clearing it too
-            if time.time() - path.stat().st_mtime > KEPT_SECONDS:
+            if OURS.fullmatch(path.name) and time.time() - path.stat().st_mtime > KEPT_SECONDS:
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
     return folder
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from ..errors import InputError
+from ..errors import InputError, SmallGpuError
 from .cluster import ray_map
 from .workers import Item, Map, ahead, in_threads
 
@@ -68,7 +68,7 @@ class Machine:
                 )
             )
         if needed > (limit := self.device_memory()):
-            raise InputError(
+            raise SmallGpuError(
                 f"This needs about {gigabytes(needed)} on the GPU, which has {gigabytes(limit)} free. "
                 "Free some, or give --device cpu."
             )

@@ -1,5 +1,6 @@
 """An importance matrix for `llama-quantize`: Σx² for each column of each layer matrix, as `llama-imatrix` sums it."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -23,7 +24,7 @@ Sums = dict[str, Tensor]  # by the file's names, each [experts or 1, columns or 
 def write_imatrix(subject: Subject, windows: Tensor, datasets: Sequence[str], path: Path) -> None:
     """Write straight to `path`."""
     source, stack, machine = subject.source, subject.stack, subject.machine
-    with resumable("imatrix", subject.key, windows.tolist()) as journal:
+    with resumable(source.name, "imatrix", subject.key, windows.tolist()) as journal:
         flow = Flow("state", stack, journal, batched(windows))
         for step in track([s for s in range(ENTRY, stack.head) if not journal.finished(f"step{s}")], "Summing inputs"):
             if step == ENTRY:
@@ -42,12 +43,24 @@ def write_imatrix(subject: Subject, windows: Tensor, datasets: Sequence[str], pa
         writer.add_array(Keys.IMatrix.DATASETS, list(datasets))
         writer.add_uint32(Keys.IMatrix.CHUNK_COUNT, len(windows))
         writer.add_uint32(Keys.IMatrix.CHUNK_SIZE, windows.shape[1])
-        for name, total in (item for totals in journal.series("sums") for item in totals.items()):
+        for name, total in (
+            item for totals in (*journal.series("sums"), _never_run(subject)) for item in totals.items()
+        ):
             writer.add_tensor(name, total.float().numpy())
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
         writer.close()
+
+
+def _never_run(subject: Subject) -> Sums:
+    """llama-quantize wants an entry for each matrix, and weighs all columns alike where the count is 0."""
+    return {
+        f"{tensor.name}.{field}": torch.zeros(math.prod(tensor.shape[:-2]), width)
+        for tensor in subject.pieces.layout.tensors
+        if len(tensor.shape) > 1 and subject.source.mtp.keys() & tensor.sources
+        for field, width in (("in_sum2", tensor.shape[-1]), ("counts", 1))
+    }
 
 
 def _summed(stack: Stack, step: int, held: Held, groups: Sequence[Group], batch: Batch) -> tuple[Batch, Sums]:

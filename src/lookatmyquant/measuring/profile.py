@@ -22,7 +22,7 @@ def measure_profile(subject: Subject, text: Windows | None, effort: Effort, seed
     source, layout, settings = subject.source, subject.pieces.layout, SETTINGS[effort]
     model = ModelId(name=source.name, revision=source.revision, fingerprint=source.fingerprint)
     key = subject.key, text and [text.origin, text.fit.tolist(), text.check.tolist()], effort, seed
-    with resumable("measure", key) as journal:
+    with resumable(source.name, "measure", key) as journal:
         if cached := _cached(path := cache_path(".json", key)):
             return cached.model_copy(update={"model": model, "layout": layout})  # the name and header are not content
         if text is None:

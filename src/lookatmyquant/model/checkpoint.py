@@ -85,7 +85,7 @@ class Turned(_Like):
 
 @dataclass(frozen=True)
 class Tied(_Like):
-    """A table that is stored again as the head. Only the rows that are read are compared, so opening reads none."""
+    """A table that is stored again as the head. Only the rows that are read are compared."""
 
     head: Weight
     model: str
@@ -103,7 +103,7 @@ class Tied(_Like):
 
 
 def match_weights(files: list[Path], described: Description, model: str) -> dict[str, Weight]:
-    """Each tensor of `described.shapes`, then any for multi-token prediction. Reads only the files' headers."""
+    """Each tensor of `described.shapes`, then any for multi-token prediction. Reads little but the headers."""
     stored = {key: tensor for path in files for key, tensor in list_tensors(path).items() if not key.endswith(BUFFERS)}
     if described.towers:
         stored = {key: tensor for key, tensor in stored.items() if _is_text(key, described)}
@@ -112,6 +112,8 @@ def match_weights(files: list[Path], described: Description, model: str) -> dict
     if HEAD in found and HEAD not in shapes:  # a tied table may be stored under either name, or under both
         table, head = next(iter(shapes)), found.pop(HEAD)
         found[table] = Tied(found[table], head, model) if table in found else head
+        if isinstance(found[table], Tied) and len(head.shape) == 2:  # a few rows show nearly any difference, early
+            found[table].read(torch.arange(found[table].shape[0])[:: found[table].shape[0] // 16 + 1])
     weights = {}
     for name, shape in shapes.items():
         if (weight := found.pop(name, None)) is None:

@@ -57,6 +57,14 @@ def weight_files(folder: Path, model: str, revision: str | None) -> list[Path]:
     return [folder / name for name in names]
 
 
+def bytes_to_fetch(folder: Path) -> int:
+    """Of a sharded model's weights, going by its index. A single file is small, and its size is not known yet."""
+    match read_json(folder / INDEX) if (folder / INDEX).is_file() else None:
+        case {"metadata": {"total_size": int(total)}}:
+            return max(0, total - sum(path.stat().st_size for path in folder.glob("*.safetensors")))
+    return 0
+
+
 def _no_weights(model: str) -> InputError:
     return InputError(
         f"{model} has no {WEIGHTS}. Pickled weights (.bin, .pt) can run code and are never read: "

@@ -33,27 +33,31 @@ def calibration_text(
     if files:
         return read_windows(files, source.tokenizer, replace(settings, window=length), seed)
     path = cache_path(".safetensors", source.fingerprint, effort, seed, machine.device.type, machine.max_memory)
-    try:
-        return split_windows(OWN, load(path.read_bytes())["tokens"], settings)
+    try:  # the choice is cached too, so that a run which carries on with more memory free has the same text
+        [(origin, tokens)] = load(path.read_bytes()).items()
+        if origin == BUILT_IN:
+            say(
+                "Using the built-in text, as an earlier run did for lack of memory. To choose again, give --max-memory."
+            )
     except (FileNotFoundError, SafetensorError):
         check_writable(path)
-    if not (together := _writable(source, length, machine)):
-        return split_windows(BUILT_IN, builtin_windows(source, count, length, seed), settings)
-    tokens = write_windows(source, count, length, seed, machine, together)
-    with replacing(path) as partial:
-        partial.write_bytes(save({"tokens": tokens}))
-    return split_windows(OWN, tokens, settings)
+        [(origin, tokens)] = _default_text(source, count, length, seed, machine, scoring=False).items()
+        with replacing(path) as partial:
+            partial.write_bytes(save({origin: tokens.contiguous()}))
+    return split_windows(origin, tokens, settings)
 
 
 def scoring_text(source: Source, count: int, length: int, seed: int, machine: Machine) -> dict[str, Tensor]:
     """By its origin. Seeds stop below 2³¹ and built-in records are kept back, so no file was calibrated on it."""
-    length = window_length(source, length)
-    if together := _writable(source, length, machine):
-        return {OWN: write_windows(source, count, length, seed + 2**31, machine, together)}
-    return {BUILT_IN: builtin_windows(source, count, length)}
+    return _default_text(source, count, window_length(source, length), seed + 2**31, machine, scoring=True)
 
 
-def _writable(source: Source, length: int, machine: Machine) -> int:
-    if not (together := windows_at_once(source, length, machine)):
-        say("The whole model does not fit in memory, so it cannot write its own text. Using the built-in text.")
-    return together
+def _default_text(
+    source: Source, count: int, length: int, seed: int, machine: Machine, scoring: bool
+) -> dict[str, Tensor]:
+    if together := windows_at_once(source, length, machine):
+        return {OWN: write_windows(source, count, length, seed, machine, together)}
+    say("The whole model does not fit in memory, so it cannot write its own text. Using the built-in text.")
+    if len(windows := builtin_windows(source, count, length, None if scoring else seed)) < count:
+        say(f"It fills {len(windows)} of {count} windows. Give more with {'--text' if scoring else '--calibration'}.")
+    return {BUILT_IN: windows}

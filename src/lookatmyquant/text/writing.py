@@ -1,6 +1,5 @@
 """Calibration text that the model writes itself. It is unread and may be offensive, so it is never shown as text."""
 
-import itertools
 from collections.abc import Generator
 from typing import Any
 
@@ -45,7 +44,7 @@ def windows_at_once(source: Source, length: int, machine: Machine) -> int:
     room = machine.device_memory() - PROGRAM_BYTES - size * source.parameters
     together = max(FEWEST_AT_ONCE, CACHE_BYTES // max(cache, 1))
     together = min(together, MOST_AT_ONCE)
-    # Halving keeps the number, and so the text, the same from run to run while free memory wavers.
+    # The number can change how products round, and halving keeps it the same while free memory wavers.
     while together >= FEWEST_AT_ONCE and together * (2 * cache + 12 * source.config.vocab_size) > room:
         together //= 2
     return together if together >= FEWEST_AT_ONCE else 0
@@ -53,12 +52,12 @@ def windows_at_once(source: Source, length: int, machine: Machine) -> int:
 
 def write_windows(source: Source, count: int, length: int, seed: int, machine: Machine, together: int) -> Tensor:
     """[count, length] tokens, sampled at temperature 1. A window whose text ends starts its prompt again."""
-    seeds, generator = openings(source.tokenizer), torch.Generator().manual_seed(seed)
+    seeds, draws = openings(source.tokenizer), torch.rand(count, length, generator=torch.Generator().manual_seed(seed))
     stack = Stack(source.config, machine.dtype, machine.device)
     held = {name: stack.placed({name: source.tensor(name)})[name] for name in source.shapes}
     held.setdefault(stack.head_weight, next(iter(held.values())))
     groups = torch.arange(count).tensor_split(-(-count // together))
-    writers = [_write(source, stack, [seeds[row % len(seeds)] for row in rows], generator) for rows in groups]
+    writers = [_write(source, stack, [seeds[row % len(seeds)] for row in rows], draws[rows]) for rows in groups]
     windows = torch.empty(count, length, dtype=torch.long)
     with quiet(), stack.substituted(held), torch.no_grad():
         for position in track(range(len(groups) * length), "Writing text"):
@@ -69,29 +68,27 @@ def write_windows(source: Source, count: int, length: int, seed: int, machine: M
     return windows
 
 
-def _write(
-    source: Source, stack: Stack, seeds: list[list[int]], generator: torch.Generator
-) -> Generator[Tensor, None, None]:
-    """The next token of each window, for as long as it is asked."""
+def _write(source: Source, stack: Stack, seeds: list[list[int]], draws: Tensor) -> Generator[Tensor, None, None]:
+    """The next token of each window. Each has its own `draws`, so that its text does not depend on its company."""
     queues = [first_tokens(source.tokenizer) + seed for seed in seeds]
     cache: Cache = DynamicCache(config=stack.model.config)
     paged = uses_fast_attention(stack.model) and all(type(layer) is DynamicLayer for layer in cache.layers)
     cache = Cache(layers=[_Paged() for _ in cache.layers]) if paged else cache
-    for length in itertools.count(1):
+    for length, draw in enumerate(draws.T, 1):
         tokens = torch.tensor([queue.pop(0) for queue in queues])
         yield tokens
         filled = torch.arange(length + -length % PAGE, device=stack.device).view(1, 1, 1, -1) < length
         output = stack.model(tokens[:, None].to(stack.device), cache=cache, attention_mask=filled if paged else None)
-        drawn = _sample(output.logits[:, 0, : len(source.tokenizer)], generator)
+        drawn = _sample(output.logits[:, 0, : len(source.tokenizer)], draw)
         for seed, queue, token in zip(seeds, queues, drawn.tolist(), strict=True):
             if not queue:
                 queue += [token, *seed] if token in source.stop_tokens else [token]
 
 
-def _sample(logits: Tensor, generator: torch.Generator) -> Tensor:
+def _sample(logits: Tensor, draws: Tensor) -> Tensor:
     """One token for each row, from one random number a row: torch.multinomial draws one for every entry."""
     totals = logits.softmax(-1, dtype=torch.float32).cumsum_(-1)
-    draws = torch.rand(len(totals), 1, generator=generator).to(totals) * totals[:, -1:]
+    draws = draws[:, None].to(totals) * totals[:, -1:]
     return torch.searchsorted(totals, draws, right=True)[:, 0].clamp(max=totals.shape[1] - 1)
 
 

@@ -17,7 +17,7 @@ MTP_NORMS = ("nextn.enorm", "nextn.hnorm", "nextn.shared_head_norm")
 def qwen3_5(config: Any) -> Family:
     width, groups, heads = config.linear_key_head_dim, config.linear_num_key_heads, config.linear_num_value_heads
     require(config, hidden_act=SILU, attention_bias=(False,), linear_value_head_dim=(width,))
-    if heads % groups:
+    if groups < 1 or heads % groups:
         raise differs("its linear_num_key_heads do not divide its linear_num_value_heads")
     rope = config.rope_parameters
     rotated = int(config.head_dim * rope.get("partial_rotary_factor", 1))

@@ -1,0 +1,26 @@
+"""What `device="auto"` does when the GPU is too small."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
+
+from ..errors import SmallGpuError
+from ..progress import say
+from .arguments import as_resources
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def or_on_the_cpu(verb: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    @wraps(verb)
+    def run(*arguments: Any, **options: Any) -> Result:
+        try:
+            return verb(*arguments, **options)
+        except SmallGpuError:
+            if as_resources(options.get("device", "auto"), None).device != "auto":
+                raise
+        say("The GPU has too little free memory for this model, so it runs on the CPU.")
+        return verb(*arguments, **options | {"device": "cpu"})
+
+    return run
