@@ -12,21 +12,27 @@ from dataclasses import replace
 import psutil
 import pytest
 import torch
-from support.families import save_family
+from support.families import save_config, save_family
 from support.gpu import PretendGpu
 
 import lookatmyquant
 from lookatmyquant import InputError, progress
-from lookatmyquant.api.needs import Needs
+from lookatmyquant.api.needs import Needs, compiling_needs
 from lookatmyquant.effort import SETTINGS, Effort
 from lookatmyquant.machine import resources
 from lookatmyquant.machine.journal import Journal
-from lookatmyquant.model.source import Source, open_source
+from lookatmyquant.measuring.subject import Subject
+from lookatmyquant.model.source import Source, open_source, without_weights
 from lookatmyquant.model.stored import Stored
 
 
 class Stopped(KeyboardInterrupt):
     pass
+
+
+@pytest.fixture(autouse=True)
+def short_menu(monkeypatch):
+    monkeypatch.setattr("lookatmyquant.planning.layout.GGUF_MENU", ("IQ3_S", "IQ4_XS", "Q5_K", "Q8_0", "F16"))
 
 
 @pytest.fixture
@@ -109,6 +115,15 @@ def test_weights_that_are_still_to_be_fetched_need_disk_too(tiny_model, tmp_path
         Needs(0, 0).check(replace(open_source(tiny_model), folder=folder, revision="abc"), resources.Machine())
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_three_gigabytes_are_enough_for_the_shapes_of_a_1_7b_model(dtype, tmp_path, monkeypatch):
+    monkeypatch.setattr(resources, "fastest_dtype", lambda _: dtype)
+    shapes = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 32}
+    save_config(save_family(tmp_path, "llama"), "llama", vocab_size=49152, **shapes)
+    subject, settings = Subject.of(without_weights(tmp_path, "1.7B"), resources.Machine()), SETTINGS[Effort.default]
+    assert 1.5e9 < compiling_needs(subject, settings, settings.tokens, 10**9, measuring=True).memory < 3e9
+
+
 def test_a_model_that_does_not_fit_is_read_at_most_six_times(tmp_path, fresh_cache, monkeypatch, capsys):
     model, read, real = save_family(tmp_path / "model", "llama", vocab_size=4096), [], Stored.read
     fresh_cache("cache")
@@ -185,7 +200,6 @@ def _title(process):
 def test_on_a_pretend_gpu_the_products_run_there(family, settings, tmp_path, text, monkeypatch):
     few = replace(SETTINGS[Effort.default], fit_windows=36, check_windows=8, window=32, sample_rows=16, tries=8)
     monkeypatch.setitem(SETTINGS, Effort.max, few)
-    monkeypatch.setattr("lookatmyquant.planning.layout.GGUF_MENU", ("IQ3_S", "IQ4_XS", "Q5_K", "F16"))
     model, files = save_family(tmp_path / "model", family, **settings), None if family == "llama" else text
     with PretendGpu().install(monkeypatch) as gpu:
         built = lookatmyquant.compile(model, tmp_path / "a.gguf", bpw=5.8, calibration=files, effort="max")

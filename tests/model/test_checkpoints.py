@@ -32,7 +32,8 @@ def test_the_text_model_is_transformers_own(name, tmp_path):
     assert source.shapes == {key: state[key].shape for key in state if key in source.shapes or key != "lm_head.weight"}
     assert model.get_parameter(next(iter(source.shapes))) is model.get_input_embeddings().weight
     assert bool(source.mtp) == name.startswith("qwen3_5")
-    assert all(".c_" in key for key in source.transposed) and len(source.transposed) == 8 * (name == "gpt2")
+    assert all(".c_" in key or ".experts." in key for key in source.transposed)
+    assert len(source.transposed) == {"gpt2": 8, "gpt_oss": 4}.get(name, 0)
 
     generator, copy = torch.Generator().manual_seed(0), pickle.loads(pickle.dumps(source))
     for key, shape in (source.shapes | source.mtp).items():

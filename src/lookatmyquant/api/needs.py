@@ -84,17 +84,21 @@ def compiling_needs(
     checking, weights, memory = scoring_needs(source, stack, held_out), _step_weights(source, stack), []
     for step, groups in subject.pieces.groups.items():
         widths = [(group.pieces[0].width, max(1, group.stage.routed)) for group in groups] if tokens else []
-        statistics = 4 * sum(w * w for w, _ in widths) + 11 * max((w * w for w, _ in widths), default=0)
-        statistics += size * sum(w * uses * (2 * held_out + 8 * BATCH_TOKENS) for w, uses in widths)
-        statistics += size * tokens * sum(group.pieces[0].width * group.stage.routed for group in groups)
+        square, inputs = max((w * w for w, _ in widths), default=0), size * sum(w * uses for w, uses in widths)
+        factoring, passing = 11 * square, 8 * BATCH_TOKENS * inputs  # H and a factor, or two factors; one batch
+        measured = 4 * sum(w * w for w, _ in widths) + 2 * held_out * inputs + max(factoring, passing)
+        built = factoring + passing
         if step == stack.head:
             vocabulary = source.config.vocab_size
-            held = measuring * (2 * vocabulary * _width(source) + 6 * size * FEWEST_LOGIT_TOKENS * vocabulary)
-        else:
-            held = (2 * size + 2 * (size > 2)) * weights[step]
+            measured += 2 * vocabulary * _width(source) + 6 * size * FEWEST_LOGIT_TOKENS * vocabulary
+        else:  # the weights as stored, and as placed for one model or two
+            measured += (size + 2 * (size > 2)) * weights[step]
+            built += (2 * size + 2 * (size > 2)) * weights[step]
+        held = max(measuring * measured, bool(file_bytes) * built)
+        held += size * tokens * sum(group.pieces[0].width * group.stage.routed for group in groups)
         if step == ENTRY:  # the rows that the text looks up, and their gradients
             held += 2 * size * (tokens // 3 + 2 * held_out) * sum(source.shapes[name][1] for name in stack.tables)
-        memory.append(PROGRAM_BYTES + ENCODING_BYTES + statistics + held)
+        memory.append(PROGRAM_BYTES + ENCODING_BYTES + held)
     widest = max(piece.width for piece in subject.pieces.all)
     states = size * tokens * (_width(source) + sum(source.shapes[name][1] for name in stack.tables[1:]) // stack.head)
     work = max(

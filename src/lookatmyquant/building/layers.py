@@ -18,6 +18,7 @@ from ..effort import Settings
 from ..formats.pieces import Group, Piece
 from ..grammar.curvature import SAMPLE, Curvature, with_lookup
 from ..grammar.rows import RowFeedback
+from ..machine.heap import release_memory
 from ..machine.journal import Journal
 from ..measuring.outputs import row_feedbacks
 from ..measuring.subject import Subject
@@ -25,6 +26,7 @@ from ..model.flow import Flow, distinct
 from ..model.products import ExpertMoments, Moments
 from ..model.source import HEAD
 from ..model.stack import ENTRY, Batch, Held, batched
+from ..model.trace import Stage
 from ..planning import Calibration
 from ..progress import track
 from .blocks import Block, Encoded, Encoder
@@ -113,35 +115,43 @@ class Builder:
         shape = group.pieces[0].matrix(exact[stage.linears[0]]).shape
         # Summing the loss at the outputs is cheaper if they are few, and can take in the residual stream's own.
         by_outputs = bool(stage.stream) or (step != self.stack.head and not stage.linears[1:] and shape[-2] < shape[-1])
-        emphasis = torch.from_numpy(self.calibration.emphasis[stage.kind]).float().exp().to(self.stack.device)
-        shares = emphasis.flatten().split(self._flows[0].tokens[0].numel())
-        items = zip(*(self._waiting(flow, step) for flow in self._flows), shares, strict=True)
-
-        moments: Any = ExpertMoments() if stage.routed else Moments()
-        drifts = None  # odd and even batches are summed apart, to see how far they agree
-        for i, sums in enumerate(self.machine.map(partial(summed, original, quantized, by_outputs), items)):
-            moments.add(sums.moments)
-            if sums.drift is not None:
-                drifts = sums.drift.new_zeros(2, *sums.drift.shape, dtype=torch.float32) if drifts is None else drifts
-                drifts[i % 2] += sums.drift
-            for flow, arrival in zip(self._flows, (sums.original, sums.quantized), strict=True):
-                self._keep(flow, original, i, arrival)
-        if drifts is None:
+        moments, drifts = self._sums(stage, original, quantized, by_outputs)
+        release_memory()
+        if not drifts:
             yield from self._experts(group, exact, moments, damping)
             return
 
+        def lost(drift: Tensor, share: float, rows: Tensor, weights: Tensor) -> Tensor:
+            return (drift[rows] if by_outputs else product(weights.to(drift), drift)).mul_(share)
+
+        def trust(piece: Piece) -> float:
+            sample = piece.rows[:: -(-len(piece.rows) // SAMPLE)]
+            weights = piece.ordered(self._reader(piece, exact, None)(sample))
+            return curvature.agreement(*(lost(drift, 1, sample, weights) for drift in drifts))
+
         h = with_lookup(moments.h(), self.calibration.lookup) if step == self.stack.head else moments.h()
         curvature = Curvature(h, damping)
-        for piece in group.pieces:
+        shares, drift = list(map(trust, group.pieces)), drifts.pop().add_(drifts.pop())
+        for piece, share in zip(group.pieces, shares, strict=True):
             read = self._reader(piece, exact, None)
+            yield from self._blocks(piece, read, curvature, cross=partial(lost, drift, share))
 
-            def lost(drift: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
-                return drift[rows] if by_outputs else product(weights.to(drift), drift)
-
-            sample = piece.rows[:: -(-len(piece.rows) // SAMPLE)]
-            weights = piece.ordered(read(sample))
-            trusted = drifts.sum(0) * curvature.agreement(*(lost(drift, sample, weights) for drift in drifts))
-            yield from self._blocks(piece, read, curvature, cross=partial(lost, trusted))
+    def _sums(self, stage: Stage, original: Replay, quantized: Replay, by_outputs: bool) -> tuple[Any, list[Tensor]]:
+        """The moments, and the drift of the even and of the odd batches, to see how far they agree."""
+        assert self.calibration
+        emphasis = torch.from_numpy(self.calibration.emphasis[stage.kind]).float().exp().to(self.stack.device)
+        shares = emphasis.flatten().split(self._flows[0].tokens[0].numel())
+        items = zip(*(self._waiting(flow, original.step) for flow in self._flows), shares, strict=True)
+        moments: Any = ExpertMoments() if stage.routed else Moments()
+        drifts: list[Tensor] = []
+        for i, sums in enumerate(self.machine.map(partial(summed, original, quantized, by_outputs), items)):
+            moments.add(sums.moments)
+            if sums.drift is not None:
+                drifts = drifts or [sums.drift.new_zeros(sums.drift.shape, dtype=torch.float32) for _ in range(2)]
+                drifts[i % 2] += sums.drift
+            for flow, arrival in zip(self._flows, (sums.original, sums.quantized), strict=True):
+                self._keep(flow, original, i, arrival)
+        return moments, drifts
 
     def _experts(self, group: Group, exact: Held, moments: ExpertMoments, damping: float) -> Iterator[Placed]:
         def blocks(expert: int) -> list[Block]:

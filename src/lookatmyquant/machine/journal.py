@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_map_only
 from ..errors import InputError, SetbackError
 from ..progress import say
 from .cache import cache_folder, cache_key
+from .heap import release_memory
 
 OURS = re.compile(r"lamq-[0-9a-f]{8}-\w+(\.lock)?")  # LAMQ_CACHE may name a folder that holds the user's own files
 KEPT_SECONDS = 7 * 24 * 3600  # for work that nobody comes back to
@@ -76,6 +77,7 @@ class Journal:
                     os.fsync(log.fileno())
             for path in self._apply(entry):
                 path.unlink()
+        release_memory()
         self._since = time.monotonic()
 
     def recover(self) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..effort import Settings
 from ..grammar.curvature import Curvature, with_lookup
+from ..machine.heap import release_memory
 from ..machine.journal import Journal
 from ..model.flow import Flow, distinct
 from ..model.products import squared_norms
@@ -97,6 +98,7 @@ class Measurer:
         rows = self.settings.sample_rows * (HEAD_ROWS if step == self.stack.head else 1)
         sampling: list[Reduce] = [partial(held_out, tally.group, tally.sample(exact, rows)) for tally in tallies]
         gather(range(self._fit, len(self._flow.tokens)), sampling, True)
+        release_memory()
         return _Gathered(
             step,
             [trial for tally in tallies for trial in tally.trials(exact, self.text.check.shape[1])],
