@@ -6,16 +6,11 @@ import pytest
 import torch
 from support import oracle
 from support.bases import save_base
-from support.families import reference, save_family
-from support.tiny import TEXT
+from support.families import save_family
 
 import lookatmyquant
 from lookatmyquant import InputError
 from lookatmyquant.cli import main
-from lookatmyquant.formats.read import read_weights
-from lookatmyquant.machine.resources import Machine
-from lookatmyquant.model.source import open_source
-from lookatmyquant.score.kl import scoring, summary
 
 
 def stored_twice(tensors):
@@ -35,12 +30,7 @@ def test_llama_cpp_and_the_scorer_agree_on_a_compiled_file(family, options, llam
     llama_cpp("llama-quantize", "--allow-requantize", base, tmp_path / "stock.gguf", "Q4_K_M", 1)
     assert 0.99 < built.bytes / (tmp_path / "stock.gguf").stat().st_size <= 1
 
-    tokens, logits = oracle.logits(llama_cpp, path, TEXT)
-    p = reference(model, family)(tokens[None]).logits[0].log_softmax(-1)
-    theirs = (p.exp() * (p - logits.log_softmax(-1))).sum(-1).mean().item()
-    source = open_source(model)
-    with scoring(source, {"text": tokens[None]}, Machine()) as scorer:
-        ours = summary(scorer.compare(read_weights(path, source))["text"]).kl
+    ours, theirs = oracle.both_kls(llama_cpp, path, model, family)
     assert ours == pytest.approx(theirs, rel=0.1)
 
 

@@ -3,14 +3,10 @@
 import pytest
 import torch
 from support import oracle
-from support.families import WRITTEN, reference, save_family
-from support.tiny import TEXT
+from support.families import WRITTEN, save_family
 
 import lookatmyquant
-from lookatmyquant.formats.read import read_weights
-from lookatmyquant.machine.resources import Machine
 from lookatmyquant.model.source import open_source
-from lookatmyquant.score.kl import scoring, summary
 
 
 @pytest.mark.parametrize("family", [name for name in WRITTEN if name not in ("llama", "mistral")])
@@ -20,12 +16,7 @@ def test_llama_cpp_and_the_scorer_agree_on_a_compiled_file(family, llama_cpp, tm
     built = lookatmyquant.compile(model, path, like="Q4_K_M", calibration=text, effort="fast")
     assert 1 / 3 < built.measured_kl / built.predicted_kl < 3  # a changed choice of expert is beyond curvature
 
-    tokens, logits = oracle.logits(llama_cpp, path, TEXT)
-    p = reference(model, family)(tokens[None]).logits[0].log_softmax(-1)
-    theirs = (p.exp() * (p - logits.log_softmax(-1))).sum(-1).mean().item()
-    source = open_source(model)
-    with scoring(source, {"text": tokens[None]}, Machine()) as scorer:
-        ours = summary(scorer.compare(read_weights(path, source))["text"]).kl
+    ours, theirs = oracle.both_kls(llama_cpp, path, model, family)
     assert ours == pytest.approx(theirs, rel=0.1)
 
 

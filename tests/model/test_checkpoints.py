@@ -118,7 +118,7 @@ def test_a_special_token_with_no_row_is_read_as_text(tmp_path):
     assert source.tokenizer.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False).startswith("<bos>")
 
 
-def test_opening_reads_no_weights_and_a_lookup_only_its_rows(tmp_path, monkeypatch):
+def test_opening_reads_only_a_sample_of_a_table_stored_twice_and_a_lookup_only_its_rows(tmp_path, monkeypatch):
     tensors = tensors_in(save_family(tmp_path, "qwen3"))
     table = tensors["model.embed_tokens.weight"]
     save_file(tensors | {"lm_head.weight": table.clone()}, tmp_path / "model.safetensors")
@@ -130,5 +130,6 @@ def test_opening_reads_no_weights_and_a_lookup_only_its_rows(tmp_path, monkeypat
 
     monkeypatch.setattr(stored.Stored, "read", read)
     source, rows = open_source(tmp_path), torch.tensor([3, 4, 400])
-    assert not sizes
+    assert sizes == [16 * 256] * 2
+    sizes.clear()
     assert torch.equal(source.tensor("lm_head.weight", rows), table[rows]) and sizes == [3 * 256] * 2

@@ -10,6 +10,12 @@ import torch
 
 from lookatmyquant.formats.header import Entry, aligned, pack_header
 from lookatmyquant.formats.read import read_weights
+from lookatmyquant.machine.resources import Machine
+from lookatmyquant.model.source import open_source
+from lookatmyquant.score.kl import scoring, summary
+
+from .families import reference
+from .tiny import TEXT
 
 
 def tokens(run: Callable[..., str], model: Path, text: str) -> list[int]:
@@ -24,6 +30,15 @@ def logits(run: Callable[..., str], model: Path, text: str) -> tuple[torch.Tenso
     run("llama-results", "-m", model, "-f", _prompt(model, text), "-o", results, "-t", 1, "-c", 2048, *exact)
     found = {tensor.name: torch.tensor(tensor.data) for tensor in gguf.GGUFReader(results).tensors}
     return found["tokens"].long(), found["logits"].reshape(len(found["tokens"]), -1)
+
+
+def both_kls(run: Callable[..., str], path: Path, model: Path, family: str) -> tuple[float, float]:
+    """Of a file from its original: by our scorer, and from llama.cpp's logits."""
+    ids, found = logits(run, path, TEXT)
+    p, source = reference(model, family)(ids[None]).logits[0].log_softmax(-1), open_source(model)
+    with scoring(source, {"text": ids[None]}, Machine()) as scorer:
+        ours = summary(scorer.compare(read_weights(path, source))["text"]).kl
+    return ours, (p.exp() * (p - found.log_softmax(-1))).sum(-1).mean().item()
 
 
 def decoded(path: Path, source) -> dict[str, torch.Tensor]:
