@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain more from two test processes than from two threads
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory) -> Iterator[None]:

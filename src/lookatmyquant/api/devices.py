@@ -21,6 +21,7 @@ def or_on_the_cpu(verb: Callable[Arguments, Result]) -> Callable[Arguments, Resu
             if as_resources(options.get("device", "auto"), None).device != "auto":
                 raise
         say("The GPU has too little free memory for this model, so it runs on the CPU.")
-        return verb(*arguments, **options | {"device": "cpu"})
+        options["device"] = "cpu"
+        return verb(*arguments, **options)
 
     return run

@@ -55,7 +55,7 @@ class Rates:
 
     @classmethod
     def measured(cls, machine: Machine) -> "Rates":
-        return cls(*(_rate(dtype, machine.device) for dtype in (machine.dtype, torch.float32)), torch.get_num_threads())
+        return cls(_rate(machine.dtype, machine.device), _rate(torch.float32, machine.device), torch.get_num_threads())
 
 
 @cache

@@ -30,7 +30,8 @@ def write_imatrix(subject: Subject, windows: Tensor, datasets: Sequence[str], pa
             if step == ENTRY:
                 flow.pass_through(step, source, machine.map)
             else:
-                held, totals = stack.placed(stack.read(source, step)), {}
+                held = stack.placed(stack.read(source, step))
+                totals: Sums = {}
                 task = partial(_summed, stack, step, held, subject.pieces.groups[step])
                 for i, (batch, sums) in enumerate(machine.map(task, flow.entering(step))):
                     flow.put(step, i, batch)

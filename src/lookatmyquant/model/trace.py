@@ -186,6 +186,6 @@ def _stages(stack: Stack, calls: list[_Call], output: Tensor, names: dict[nn.Mod
         first = calls[positions[0]]
         routed = len(first.input) // PROBE if isinstance(first.module, Experts) else 0
         alone = not routed and not positions[1:]
-        found = (stream(positions[0]), 0, *closed(first)) if alone else (None, routed)
+        found: tuple[Any, ...] = (stream(positions[0]), 0, *closed(first)) if alone else (None, routed)
         stages.append(Stage(linears[0], linears, *found))
     return stages
