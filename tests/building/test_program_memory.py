@@ -58,6 +58,7 @@ def test_about_one_layer_is_held_with_its_working_copies(model, program, layers,
     monkeypatch.setattr("lookatmyquant.model.stored.BLOCK", 256 * WIDTH)  # a small part of a table, as for real ones
     monkeypatch.setattr("lookatmyquant.score.kl.HEAD_ROWS", 256)
     (tmp_path / "a.txt").write_text(TEXT, encoding="utf-8")
+    lookatmyquant.quantize_matrix(torch.eye(WIDTH), None, "rtn")  # its table of levels is made once, for any model
     with Live() as running:
         ran = lookatmyquant.run(model, tmp_path / "a.lamq", program=program, calibration=TOKENS)
     with Live() as scoring:
