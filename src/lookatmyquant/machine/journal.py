@@ -84,9 +84,8 @@ class Journal:
         """Take up what an earlier run finished, if all of it is sound, and delete the rest."""
         try:
             self._log.touch()
-            os.truncate(
-                self._log, self._log.read_bytes().rfind(b"\n") + 1
-            )  # a line that was cut short never took effect
+            whole = self._log.read_bytes().rfind(b"\n") + 1  # a line that was cut short never took effect
+            os.truncate(self._log, whole)
             for line in self._log.read_bytes().splitlines():
                 self._apply(json.loads(line))
             kept = {self._path(series, index) for series, indices in self._files.items() for index in indices}
