@@ -210,7 +210,7 @@ def test_on_a_pretend_gpu_the_products_run_there(family, settings, tmp_path, tex
 @pytest.mark.skipif(not (torch.cuda.is_available() or torch.backends.mps.is_available()), reason="needs a GPU")
 @pytest.mark.parametrize("family", ["llama", "gemma4", "qwen3_5_moe"])
 def test_a_real_gpu_gives_as_good_a_file(family, tmp_path, text):
-    model, options = save_family(tmp_path / "model", family), {"bpw": 4, "calibration": text}
+    model, options = save_family(tmp_path / "model", family), {"bpw": 5.8, "calibration": text}
     files = [lookatmyquant.compile(model, tmp_path / f"{d}.gguf", device=d, **options).path for d in ("cpu", "auto")]
     plain, built = lookatmyquant.eval(model, files, windows=2).files
     assert built.kl == pytest.approx(plain.kl, rel=0.2)

@@ -83,6 +83,8 @@ def open_machine(device: str, max_memory: int | None, ray: str | None) -> Iterat
     if not present[device]:
         raise InputError(f"This PyTorch finds no {device} device. Install a build that has it, or give --device cpu.")
     chosen = torch.device(device)
+    if device == "cuda":  # torch loads its solvers on first use, and fails if two threads get there together
+        torch.linalg.cholesky(torch.ones(1, 1, device=chosen))
     with ray_map(ray, chosen) if ray else nullcontext() as cluster:
         try:
             yield Machine(chosen, max_memory, cluster)
