@@ -13,6 +13,7 @@ from lookatmyquant.codes.base import Metric
 from lookatmyquant.codes.blocks import BlockCode
 from lookatmyquant.codes.ggml import GGML
 from lookatmyquant.codes.reordered import Reordered
+from lookatmyquant.codes.rescaling import SCALE_WORDS, get_scales, set_scales
 from lookatmyquant.codes.vectors import VectorCode
 from lookatmyquant.grammar.curvature import Curvature, damped
 from lookatmyquant.grammar.descent import descend, diagonal_of
@@ -44,7 +45,20 @@ def decoded_by_gguf(encoded, name):
     return gguf.dequantize(encoded.packed(), gguf.GGMLQuantizationType[name])
 
 
+@pytest.mark.parametrize("name", SCALE_WORDS)
+def test_multiplying_a_blocks_scales_multiplies_its_values(name):
+    packed, kind = encode(name, 50 * problem(8)[0], None, 8).packed(), gguf.GGMLQuantizationType[name]
+    scales, before = get_scales(name, packed), gguf.dequantize(packed, kind)
+    factors = np.random.default_rng(0).uniform(0.8, 1.2, (len(scales), 1))
+    set_scales(name, packed, scales * factors)
+    wanted = (before.reshape(len(scales), -1) * factors).reshape(before.shape)
+    assert np.linalg.norm(gguf.dequantize(packed, kind) - wanted) < 2e-3 * np.linalg.norm(wanted)
+    set_scales(name, packed, scales)
+    assert np.array_equal(gguf.dequantize(packed, kind), before)
+
+
 def test_every_menu_type_has_a_code():
+    assert set(BLOCK_TYPES) - set(SCALE_WORDS) == {"MXFP4"}
     assert set(GGML) >= set(GGUF_MENU)
 
 

@@ -1,5 +1,7 @@
 """The backward pass, a step at a time through the disk, against autograd on the whole model."""
 
+from functools import partial
+
 import pytest
 import torch
 from support.families import save_family
@@ -22,7 +24,7 @@ def test_inputs_times_gradients_are_the_weights_gradients(tmp_path, family):
     logits.backward(fisher_noise(logits.detach(), torch.Generator().manual_seed(1)))
 
     stack, seen, fed = Stack(source.config, torch.float32), {}, []
-    names, above = trace(stack).pieces, torch.Generator().manual_seed(1)
+    names, above = trace(stack).pieces, partial(fisher_noise, generator=torch.Generator().manual_seed(1))
     with torch.no_grad(), scratch() as journal:
         flow = Flow("state", stack, journal, [TOKENS])
         for step in range(ENTRY, stack.head):

@@ -94,6 +94,23 @@ def as_seed(value: int) -> int:
     return as_count(value, "--seed", 0, 2**31 - 1)
 
 
+class Method(NamedTuple):
+    """How to measure."""
+
+    files: list[Path] | None  # as `calibration_files` gives them
+    effort: Effort
+    seed: int
+    rewrite: bool
+
+
+def as_method(files: list[Path] | None, effort: Effort, seed: int, rewrite: bool) -> Method:
+    if not isinstance(rewrite, bool):
+        raise InputError(f"rewrite must be True or False, not {rewrite!r}.")
+    if rewrite and files is None:
+        raise InputError("--rewrite needs text to measure its benefit on. Drop --calibration none.")
+    return Method(files, effort, seed, rewrite)
+
+
 class Resources(NamedTuple):
     device: str
     max_memory: int | None

@@ -11,6 +11,7 @@ from .arguments import (
     as_base,
     as_effort,
     as_gguf_output,
+    as_method,
     as_output,
     as_path,
     as_resources,
@@ -37,6 +38,7 @@ def compile(
     calibration: Paths | None = None,
     effort: str = "default",
     seed: int = 0,
+    rewrite: bool = False,
     device: str = "auto",
     max_memory: str | int | None = None,
     ray: str | None = None,
@@ -47,10 +49,10 @@ def compile(
     target = as_gguf_output(output, split_size, [*inputs, *(files or [])])
     if files is None and budget.max_kl is not None:
         raise InputError("--max-kl needs calibration to predict KL. Drop --calibration none, or give a size.")
-    resources = as_resources(device, max_memory, ray)
+    method, resources = as_method(files, level, seed, rewrite), as_resources(device, max_memory, ray)
     from . import steps
 
-    return steps.compile(model, base, target, budget, pins, files, level, seed, resources)
+    return steps.compile(model, base, target, budget, pins, method, resources)
 
 
 @or_on_the_cpu
@@ -63,6 +65,7 @@ def measure(
     calibration: Paths | None = None,
     effort: str = "default",
     seed: int = 0,
+    rewrite: bool = False,
     device: str = "auto",
     max_memory: str | int | None = None,
     ray: str | None = None,
@@ -74,14 +77,16 @@ def measure(
     importance = None if imatrix is None else as_output(imatrix, ".gguf", [*inputs, *(files or [])])
     if importance and files is None:
         raise InputError("--imatrix needs text to run. Drop --calibration none.")
-    resources = as_resources(device, max_memory, ray)
+    if importance and rewrite:
+        raise InputError("--imatrix is for the model as it is, not a rewrite of it. Drop --rewrite.")
+    method, resources = as_method(files, level, seed, rewrite), as_resources(device, max_memory, ray)
     from . import steps
 
     if importance:
         written = steps.imatrix(model, base, importance, files or [], level, seed, resources)
         if not path:
             return written
-    profile = steps.measure(model, base, files, level, seed, resources)
+    profile = steps.measure(model, base, method, resources)
     if path:
         profile.save(path)
     return profile

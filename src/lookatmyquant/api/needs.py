@@ -9,6 +9,8 @@ from pathlib import Path
 
 import torch
 
+from ..building.layers import tokens_wanted
+from ..building.tuning import WORTHWHILE, tuning_bytes
 from ..codes.matmul import linear
 from ..effort import Settings
 from ..machine.cache import cache_folder
@@ -24,6 +26,7 @@ from ..progress import say
 PASS_SHARE = 0.6  # of the speed of one large product, that a pass through the model reaches
 WRITING_SHARE = 0.2
 ENCODED_A_SECOND = 8e6  # weights, on one thread
+KEPT_A_SECOND = 1e9  # bytes written to the journal or read back, which is most of the time on a GPU
 ENCODING_BYTES = 400 * 2**20  # for one block of rows, or one batch's logits
 
 
@@ -81,6 +84,8 @@ def compiling_needs(
     """For measuring, for building a file of `file_bytes`, or for both. `tokens` is all the calibration text."""
     source, stack, size = subject.source, subject.stack, subject.stack.dtype.itemsize
     held_out = tokens * settings.check_windows // (settings.fit_windows + settings.check_windows)
+    extra = settings.window * settings.extra_windows * (tokens >= settings.tokens)
+    fitted = min(tokens + extra, max(tokens, tokens_wanted(subject.pieces)))  # in building
     checking, weights, memory = scoring_needs(source, stack, held_out), _step_weights(source, stack), []
     for step, groups in subject.pieces.groups.items():
         widths = [(group.pieces[0].width, max(1, group.stage.routed)) for group in groups] if tokens else []
@@ -95,25 +100,29 @@ def compiling_needs(
             measured += (size + 2 * (size > 2)) * weights[step]
             built += (2 * size + 2 * (size > 2)) * weights[step]
         held = max(measuring * measured, bool(file_bytes) * built)
-        held += size * tokens * sum(group.pieces[0].width * group.stage.routed for group in groups)
+        held += size * fitted * sum(group.pieces[0].width * group.stage.routed for group in groups)
         if step == ENTRY:  # the rows that the text looks up, and their gradients
             held += 2 * size * (tokens // 3 + 2 * held_out) * sum(source.shapes[name][1] for name in stack.tables)
         memory.append(PROGRAM_BYTES + ENCODING_BYTES + held)
     widest = max(piece.width for piece in subject.pieces.all)
-    states = size * tokens * (_width(source) + sum(source.shapes[name][1] for name in stack.tables[1:]) // stack.head)
+    state = size * (_width(source) + sum(source.shapes[name][1] for name in stack.tables[1:]) // stack.head)
     work = max(
-        measuring * states * (stack.head + 3),
-        8 * states + 2 * size * tokens * widest + (file_bytes or 0) + checking.work,
+        measuring * tokens * state * (stack.head + 3),
+        fitted * (8 * state + 2 * size * widest) + (file_bytes or 0) + checking.work,
     )
-    seconds = compiling_seconds(subject, settings, tokens, Rates.measured(subject.machine), writing)
+    coarse = 2 * 2 ** (-8 * (file_bytes or 0) / source.parameters) >= WORTHWHILE
+    fits = sum(tuning_bytes(subject)) <= subject.machine.memory()
+    tuned = min(tokens + extra, settings.window * settings.tuning_windows * settings.tuning_rounds) * coarse * fits
+    seconds = compiling_seconds(subject, settings, (tokens, fitted, tuned), Rates.measured(subject.machine), writing)
     total = seconds[0] * measuring + seconds[1] * bool(file_bytes)
     return Needs(max(*memory, checking.memory), work, file_bytes or 0, total)
 
 
 def compiling_seconds(
-    subject: Subject, settings: Settings, tokens: int, rates: Rates, writing: bool
+    subject: Subject, settings: Settings, counts: tuple[int, int, int], rates: Rates, writing: bool
 ) -> tuple[float, float]:
-    """Of measuring and of building, from the multiplications in each."""
+    """Of measuring and of building, from the work in each. `counts` are the tokens measured, fitted and tuned."""
+    tokens, fitted, tuned = counts
     shapes = {tensor.name: tensor.shape for tensor in subject.pieces.layout.pieces}
     layers = head = moments = factors = feedback = sampled = 0.0
     for step, groups in subject.pieces.groups.items():
@@ -130,7 +139,10 @@ def compiling_seconds(
     encoded = ENCODED_A_SECOND * rates.threads * (96 / settings.tries) ** 0.5
     measuring = tokens * (3 * layers + 2 * head + moments) / passes + 3 * factors / float32 + 2 * sampled / encoded
     measuring += writing * tokens * (layers + head) / (WRITING_SHARE * rates.passes)
-    building = tokens * (2.8 * layers + 2 * moments) / passes + sum(map(math.prod, shapes.values())) / encoded
+    building = (fitted * (2.8 * layers + 2 * moments) + tuned * (5 * layers + 3 * head)) / passes
+    building += sum(map(math.prod, shapes.values())) / encoded
+    kept = subject.stack.dtype.itemsize * _width(subject.source) * subject.stack.head / KEPT_A_SECOND  # for each token
+    measuring, building = measuring + 5 * tokens * kept, building + 20 * fitted * kept
     return measuring, building + (factors + feedback + max(tokens / 4, 1500) * (layers + head)) / float32
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..codes.matmul import product
 from ..effort import Settings
-from ..formats.pieces import Group, Piece
+from ..formats.pieces import Group, Piece, Pieces
 from ..grammar.curvature import SAMPLE, Curvature, with_lookup
 from ..grammar.rows import RowFeedback
 from ..machine.heap import release_memory
@@ -35,6 +35,19 @@ from .replay import Arrival, Memo, Replay, summed
 Placed = tuple[Piece, Any, Encoded]  # with the index of its rows in the piece's matrix
 
 
+TOKENS_A_COLUMN = 8  # with fewer, H fits its own tokens noticeably better than other text
+
+
+def tokens_wanted(pieces: Pieces) -> int:
+    return TOKENS_A_COLUMN * max(piece.width for piece in pieces.all)
+
+
+def fitted_windows(calibration: Calibration, pieces: Pieces) -> Tensor:
+    """The fit windows, then as many extra ones as the widest matrix needs."""
+    fit, _, *extra = map(torch.from_numpy, calibration.windows)
+    return torch.cat([fit, *extra])[: max(len(fit), tokens_wanted(pieces) // fit.shape[1])]
+
+
 @dataclass
 class Builder:
     subject: Subject
@@ -46,7 +59,7 @@ class Builder:
     def __post_init__(self) -> None:
         self.source, self.stack, self.pieces = self.subject.source, self.subject.stack, self.subject.pieces
         self.machine = self.subject.machine
-        tokens = batched(torch.from_numpy(self.calibration.fit)) if self.calibration else []
+        tokens = batched(fitted_windows(self.calibration, self.pieces)) if self.calibration else []
         self._flows = [Flow(name, self.stack, self.journal, tokens) for name in ("original", "quantized")]
         self._encoder = Encoder(self.settings, self.stack.dtype)
         self._feedbacks: dict[str, RowFeedback] = {}  # by piece, for the step in hand
@@ -140,7 +153,9 @@ class Builder:
         """The moments, and the drift of the even and of the odd batches, to see how far they agree."""
         assert self.calibration
         emphasis = torch.from_numpy(self.calibration.emphasis[stage.kind]).float().exp().to(self.stack.device)
-        shares = emphasis.flatten().split(self._flows[0].tokens[0].numel())
+        tokens = self._flows[0].tokens
+        unmeasured = emphasis.mean(0).expand(sum(map(len, tokens)) - len(emphasis), -1)  # by their position alone
+        shares = torch.cat([emphasis, unmeasured]).flatten().split(tokens[0].numel())
         items = zip(*(self._waiting(flow, original.step) for flow in self._flows), shares, strict=True)
         moments: Any = ExpertMoments() if stage.routed else Moments()
         drifts: list[Tensor] = []

@@ -12,6 +12,7 @@ from gguf import GGUF_DEFAULT_ALIGNMENT, Keys
 
 from ..errors import InputError
 from ..model.checkpoint import mtp_layers
+from ..model.equivalent import Equivalent
 from ..model.source import HEAD, Source
 from ..planning.stock import left_alone
 from ..progress import say
@@ -28,6 +29,7 @@ from .tensors import checksum
 from .vocabulary import tokenizer_metadata
 
 IN_FLOAT = ("ffn_gate_inp", "ffn_gate_inp_shexp", "ssm_conv1d")  # routers, and the kernels that llama.cpp needs in F32
+REWRITES = "lookatmyquant.rewrites"
 CARD_FIELDS = {
     "license": Keys.General.LICENSE,
     "license_name": Keys.General.LICENSE_NAME,
@@ -49,7 +51,7 @@ class Contents:
         return self.metadata.get(key.format(arch=self.metadata[Keys.General.ARCHITECTURE]), default)
 
 
-@lru_cache(maxsize=1)  # planning, writing and reading back all ask, and a large vocabulary takes a second
+@lru_cache(maxsize=2)  # planning, writing and reading back all ask, and a large vocabulary takes a second
 def gguf_contents(source: Source) -> Contents:
     """Refuses a model that llama.cpp would not run as transformers does. Reads weights only to match a base."""
     if source.base:
@@ -153,6 +155,8 @@ def _description(source: Source) -> Metadata:
         Keys.General.SIZE_LABEL: gguf.size_label(source.parameters, source.parameters, 0, 0),
         Keys.General.QUANTIZATION_VERSION: gguf.GGML_QUANT_VERSION,
     }
+    if isinstance(source, Equivalent):
+        description[REWRITES] = source.changes
     if source.revision:
         description[Keys.General.SOURCE_REPO_URL] = f"https://huggingface.co/{source.name}"
     for name, key in CARD_FIELDS.items():

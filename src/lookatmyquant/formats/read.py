@@ -12,10 +12,11 @@ from gguf import GGML_QUANT_SIZES, Keys, TokenType
 
 from ..errors import InputError
 from ..model.checkpoint import mtp_layers
+from ..model.equivalent import REWRITABLE, possible_widths, resized
 from ..model.source import HEAD, Source
 from ..model.stored import Rows, indices, row_blocks
 from . import mapping
-from .contents import Contents, gguf_contents
+from .contents import REWRITES, Contents, gguf_contents
 from .slot import EMBEDDING, FUSED, HALVES, OUTPUT, Slot, halves
 from .split import Gguf, open_gguf
 from .tensors import checksum, read_tensor
@@ -64,6 +65,7 @@ class FileWeights:
 def read_weights(path: Path, source: Source) -> FileWeights:
     """A damaged file, or one made from another model, is refused by this call, before any matrix is decoded."""
     file = open_gguf(path)
+    source = _padded_like(file, source)
     if mapping.KEY in file.metadata and not source.base:
         recorded, copied = mapping.unpack_mapping(file, source)
         contents = Contents(file.metadata, tuple(recorded), {}, base=file, copied=copied)
@@ -91,6 +93,16 @@ def read_weights(path: Path, source: Source) -> FileWeights:
         for parameter in slot.sources[: 1 if OUTPUT in slots and slot.name == EMBEDDING else None]:
             by_parameter.setdefault(parameter, []).append(slot)
     return FileWeights(file, source, by_parameter)
+
+
+def _padded_like(file: Gguf, source: Source) -> Source:
+    """A file that was rewritten to wider shapes holds all its weights, and runs in a model of those shapes."""
+    if REWRITES not in file.metadata or source.config.model_type not in REWRITABLE or source.base:
+        return source
+    keys = Keys.LLM.EMBEDDING_LENGTH, Keys.LLM.FEED_FORWARD_LENGTH
+    found = [str(file.metadata.get(key.format(arch=file.metadata.get(Keys.General.ARCHITECTURE)))) for key in keys]
+    wider = (widths for widths in possible_widths(source.config)[1:] if list(map(str, widths)) == found)
+    return next((resized(source, *widths) for widths in wider), source)
 
 
 def _as_in_file(ours: list[Slot], file: Gguf) -> dict[str, Slot]:

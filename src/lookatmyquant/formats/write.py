@@ -48,6 +48,7 @@ def gguf_layout(source: Source, pieces: Collection[str]) -> Layout:
             )
             for s in contents.slots
         ),
+        original=gguf_layout(source.original, pieces) if source.rewrite else None,
     )
 
 

@@ -10,7 +10,8 @@ from ..codes.matmul import linear
 from .triangular import Factor, factor
 
 GGML_RUNS = (256, 32, 16)  # an order that keeps these together suits every ggml type, so all share one factor
-DAMPINGS = (2.0, 0.5, 0.125, 0.03, 0.008)
+DAMPINGS = (2.5, 0.8, 0.25, 0.08, 0.025)
+OWN_SHARE = 1 / 64  # of the damping, that goes by each column's own size: enough to cover H's rounding
 SAMPLE = 256  # rows that are enough to judge a whole matrix by
 WORTHWHILE = 0.98  # less damping must cut the held-out error to this share, since other text differs still more
 
@@ -66,9 +67,13 @@ def importance_order(importance: Tensor, keep: Sequence[int] = ()) -> Tensor:
 
 
 def damped(h: Tensor, damping: float, order: Tensor | None = None) -> Tensor:
-    """H + damping·(its diagonal + the diagonal's mean) / 2: a shrunken estimate that holds up on unseen text."""
-    result = h.clone() if order is None else h[order[:, None], order]
-    result.diagonal().add_(damping * (result.diagonal() + (h.diagonal().mean() or 1)) / 2)
+    """H + damping·(a typical column's size)·I: a shrunken estimate that holds up on unseen text.
+
+    The size is a median, because a few columns can be thousands of times larger than the rest.
+    """
+    result, sizes = h.clone() if order is None else h[order[:, None], order], h.diagonal()
+    typical = sizes.median().clamp(min=1e-4 * sizes.mean()) or 1
+    result.diagonal().add_(damping * (typical + OWN_SHARE * result.diagonal()))
     return result
 
 

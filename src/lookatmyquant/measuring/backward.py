@@ -32,6 +32,7 @@ class Passed:
     below: Gradients  # of what the step before handed on
     fed: Gradients  # of the arguments that the entry gave this layer
     seen: dict[str, Seen]  # by weight
+    others: Gradients
 
 
 def fisher_noise(logits: Tensor, generator: torch.Generator) -> Tensor:
@@ -44,9 +45,17 @@ def fisher_noise(logits: Tensor, generator: torch.Generator) -> Tensor:
 
 
 def differentiate(
-    stack: Stack, step: int, batch: Batch, above: Gradients | torch.Generator, watched: Iterable[str]
+    stack: Stack,
+    step: int,
+    batch: Batch,
+    above: Gradients | Callable[[Tensor], Tensor],
+    watched: Iterable[str],
+    others: Sequence[Tensor] = (),
 ) -> Passed:
-    """`above` is for the step's outputs: after the entry's hidden state come all layers' `fed`. The head draws it."""
+    """`above` is for the step's outputs: after the entry's hidden state come all layers' `fed`.
+
+    At the head it is a function of the logits. `others` are any tensors that the step's weights were computed from.
+    """
     inputs: dict[str, tuple[Tensor, Routing | None]] = {}
     outputs: dict[str, Tensor] = {}
 
@@ -62,16 +71,17 @@ def differentiate(
     fed = _fed(batch)
     with torch.enable_grad(), intercepted({stack.sites[name]: partial(record, name) for name in watched}):
         result = stack.run(step, batch)
-    if isinstance(above, torch.Generator):
-        above = [fisher_noise(result.hidden.detach(), above)]
+    if callable(above):
+        above = [above(result.hidden.detach())]
     ends = [result.hidden, *_fed(result)] if step == ENTRY else _flowing(result)
     used = [(end, gradient) for end, gradient in zip(ends, above, strict=False) if gradient is not None]
-    found = _gradients(used, [*sources, *fed, *outputs.values()])
+    found = iter(_gradients(used, [*sources, *fed, *others, *outputs.values()]))
+    below, of_fed, of_others = ([next(found) for _ in tensors] for tensors in (sources, fed, others))
     seen = {
         name: Seen(inputs[name][0], (torch.zeros_like(y) if g is None else g).flatten(0, -2), inputs[name][1])
-        for (name, y), g in zip(outputs.items(), found[len(sources) + len(fed) :], strict=True)
+        for (name, y), g in zip(outputs.items(), found, strict=True)
     }
-    return Passed(found[: len(sources)], found[len(sources) : len(sources) + len(fed)], seen)
+    return Passed(below, of_fed, seen, of_others)
 
 
 def _gradients(ends: Sequence[tuple[Tensor, Tensor]], starts: Sequence[Tensor]) -> Gradients:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..codes.rescaling import SCALE_WORDS, relative_error
 from ..effort import Settings
 from ..grammar.curvature import Curvature, with_lookup
 from ..machine.heap import release_memory
@@ -19,7 +20,7 @@ from ..model.stack import ENTRY, Batch, Held, Stack, batched
 from ..planning import Calibration
 from ..progress import track
 from ..text.calibration import Windows
-from .backward import Gradients, Seen, differentiate
+from .backward import Gradients, Seen, differentiate, fisher_noise
 from .menus import in_blocks, menu_of
 from .outputs import row_feedbacks
 from .subject import Subject
@@ -121,7 +122,7 @@ class Measurer:
 
     def _findings(self, found: _Gathered) -> dict[str, Any]:
         pieces, trials, menus, lookup = self.pieces, found.trials, dict(found.menus), 0.0
-        share = self.settings.refinement * (UNREPAIRED if ENTRY < found.step < self.stack.head else 1)
+
         if pieces.tied and found.step == self.stack.head:  # its H is not whole until its lookups have been seen
             self.journal.put("head", 0, (tuple(trials.pop()), menus))
         elif pieces.tied and found.step == ENTRY:
@@ -134,7 +135,7 @@ class Measurer:
         damping: dict[str, float] = {}
         for stage, amount, some in self.machine.map_encoders(partial(tried, menus), trials):
             damping[stage] = max(amount, damping.get(stage, 0))
-            damages.append({n: {p: share * found.left.get(n, 1) * d for p, d in some[n].items()} for n in some})
+            damages.append({n: {p: self._left_of(found, n, p) * d for p, d in some[n].items()} for n in some})
         tokens, uses = self.text.check.unique(return_inverse=True)
         for table in pieces.tables if found.step == ENTRY else ():
             tied = table.name == pieces.tied
@@ -145,6 +146,13 @@ class Measurer:
             curvature = Curvature(head.h, damping[head.stage]) if tied else None
             damages.append({table.name: lookup_damages(menu, self.settings, rows, uses, gradients, curvature)})
         return {"damages": damages, "damping": damping, "emphasis": found.emphasis, "lookup": lookup}
+
+    def _left_of(self, found: _Gathered, piece: str, program: str) -> float:
+        """The share of a trial's damage that is still there once the file is built and tuned."""
+        share = self.settings.refinement * found.left.get(piece, 1)
+        if not ENTRY < found.step < self.stack.head:
+            return share
+        return share * UNREPAIRED * (1 - self.settings.repair * relative_error(program) * (program in SCALE_WORDS))
 
     def _summary(self) -> tuple[Damages, Calibration]:
         damages: Damages = defaultdict(lambda: defaultdict(float))
@@ -164,6 +172,7 @@ class Measurer:
             origin=text.origin,
             fit=text.fit.int().numpy(),
             check=text.check.int().numpy(),
+            extra=None if text.extra is None else text.extra.int().numpy(),
             emphasis={k: _tempered((total / n).view_as(text.fit)).half().numpy() for k, (total, n) in emphasis.items()},
             damping=damping,
             lookup=lookup,
@@ -183,8 +192,8 @@ def _backward(
     with stack.substituted(held):
         if step != stack.head:
             return reduced(batch, above)
-        generator = torch.Generator().manual_seed(above)
-        chunks: list[Any] = [reduced(Batch(hidden), generator) for hidden in stack.chunks(batch.hidden)]
+        noise = partial(fisher_noise, generator=torch.Generator().manual_seed(above))
+        chunks: list[Any] = [reduced(Batch(hidden), noise) for hidden in stack.chunks(batch.hidden)]
     return [torch.cat([chunk[0][0] for chunk in chunks]).view_as(batch.hidden)], [], [chunk[2][0] for chunk in chunks]
 
 

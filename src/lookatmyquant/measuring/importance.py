@@ -23,6 +23,20 @@ Sums = dict[str, Tensor]  # by the file's names, each [experts or 1, columns or 
 
 def write_imatrix(subject: Subject, windows: Tensor, datasets: Sequence[str], path: Path) -> None:
     """Write straight to `path`."""
+    writer = gguf.GGUFWriter(path, "imatrix")
+    writer.add_type(gguf.GGUFType.IMATRIX)
+    writer.add_array(Keys.IMatrix.DATASETS, list(datasets))
+    writer.add_uint32(Keys.IMatrix.CHUNK_COUNT, len(windows))
+    writer.add_uint32(Keys.IMatrix.CHUNK_SIZE, windows.shape[1])
+    for name, total in (summed_inputs(subject, windows) | _never_run(subject)).items():
+        writer.add_tensor(name, total.float().numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def summed_inputs(subject: Subject, windows: Tensor) -> Sums:
     source, stack, machine = subject.source, subject.stack, subject.machine
     with resumable(source.name, "imatrix", subject.key, windows.tolist()) as journal:
         flow = Flow("state", stack, journal, batched(windows))
@@ -38,20 +52,7 @@ def write_imatrix(subject: Subject, windows: Tensor, datasets: Sequence[str], pa
                     totals = {name: part.double() + totals.get(name, 0) for name, part in sums.items()}
                 journal.put("sums", step, totals)
             journal.finish(f"step{step}", drop=[flow.series(step)])
-
-        writer = gguf.GGUFWriter(path, "imatrix")
-        writer.add_type(gguf.GGUFType.IMATRIX)
-        writer.add_array(Keys.IMatrix.DATASETS, list(datasets))
-        writer.add_uint32(Keys.IMatrix.CHUNK_COUNT, len(windows))
-        writer.add_uint32(Keys.IMatrix.CHUNK_SIZE, windows.shape[1])
-        for name, total in (
-            item for totals in (*journal.series("sums"), _never_run(subject)) for item in totals.items()
-        ):
-            writer.add_tensor(name, total.float().numpy())
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-        writer.close()
+        return {name: total for totals in journal.series("sums") for name, total in totals.items()}
 
 
 def _never_run(subject: Subject) -> Sums:

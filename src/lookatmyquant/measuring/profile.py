@@ -21,7 +21,7 @@ from .weights import by_weights
 def measure_profile(subject: Subject, text: Windows | None, effort: Effort, seed: int) -> Profile:
     source, layout, settings = subject.source, subject.pieces.layout, SETTINGS[effort]
     model = ModelId(name=source.name, revision=source.revision, fingerprint=source.fingerprint)
-    key = subject.key, text and [text.origin, text.fit.tolist(), text.check.tolist()], effort, seed
+    key = subject.key, text and text.key, effort, seed
     with resumable(source.name, "measure", key) as journal:
         if cached := _cached(path := cache_path(".json", key)):
             return cached.model_copy(update={"model": model, "layout": layout})  # the name and header are not content
@@ -40,7 +40,13 @@ def measure_profile(subject: Subject, text: Windows | None, effort: Effort, seed
             for piece in layout.pieces
         }
         profile = Profile(
-            model=model, layout=layout, effort=effort, seed=seed, options=options, calibration=calibration
+            model=model,
+            layout=layout,
+            effort=effort,
+            seed=seed,
+            options=options,
+            calibration=calibration,
+            rewrite=source.rewrite,
         )
         profile.save(path)
     return profile

@@ -11,7 +11,7 @@ from ..model.stack import Stack
 from ..model.trace import trace
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Subject:
     source: Source
     machine: Machine
@@ -29,4 +29,5 @@ class Subject:
         """All that a cached result depends on here."""
         pieces = [tensor.name for tensor in self.pieces.layout.pieces]
         mapping = gguf_contents(self.source).mapping.hex()  # another base may order rows otherwise
-        return [self.source.fingerprint, pieces, mapping, self.stack.device.type, str(self.stack.dtype)]
+        rewrite = self.source.rewrite and self.source.rewrite.model_dump()
+        return [self.source.fingerprint, rewrite, pieces, mapping, self.stack.device.type, str(self.stack.dtype)]

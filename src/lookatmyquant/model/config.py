@@ -51,7 +51,7 @@ def describe(folder: Path, name: str) -> Description:
         raise InputError(f"{name} is a {kind} model, which is not a causal language model and holds none. Use another.")
     others = [part for part in whole.sub_configs if part != "text_config" and getattr(whole, part, None) is not None]
     towers = () if config is whole else tuple(part.removesuffix("_config") for part in others)
-    return Description(config, _shapes(model), _transposed(model), towers, block, own_code)
+    return Description(config, parameter_shapes(model), _transposed(model), towers, block, own_code)
 
 
 def skeleton(config: PreTrainedConfig) -> PreTrainedModel:
@@ -81,7 +81,7 @@ def _without_kernels(fields: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in fields.items() if "_implementation" not in key}
 
 
-def _shapes(model: PreTrainedModel) -> dict[str, tuple[int, ...]]:
+def parameter_shapes(model: PreTrainedModel) -> dict[str, tuple[int, ...]]:
     tensors = model.state_dict(keep_vars=True)
     names: dict[int, str] = {}  # a tied tensor goes by its first name
     for name, tensor in tensors.items():

@@ -21,6 +21,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerFast
 from ..codes.bounds import is_finite
 from ..errors import InputError
 from ..files import read_text
+from ..planning import Rewrite
 from ..progress import say
 from .checkpoint import HEAD, match_weights, mtp_layers
 from .config import Description, describe, model_class, skeleton
@@ -41,7 +42,13 @@ class Source:
     folder: Path
     described: Description
     base: Path | None = None  # a 16-bit GGUF file of the model, whose layout and metadata ours are to have
+    rewrite: Rewrite | None = field(default=None, init=False)  # what makes its weights from the original's
     _hashes: dict[str, str] = field(default_factory=dict, init=False)  # of the tensors that `scan` has read
+
+    @property
+    def original(self) -> "Source":
+        """Itself, unless it is a rewrite of another."""
+        return self
 
     @property
     def config(self) -> Any:
@@ -75,7 +82,7 @@ class Source:
 
     @property
     def parameters(self) -> int:
-        return sum(math.prod(shape) for shape in (self.shapes | self.mtp).values())
+        return sum(math.prod(shape) for shape in (self.original.shapes | self.mtp).values())
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerFast:
@@ -104,6 +111,8 @@ class Source:
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the weights, config and tokenizer, wherever they are kept and however they are sharded."""
+        if self.original is not self:
+            return self.original.fingerprint
 
         def tensor_hash(name: str) -> str:
             if name in self._hashes:
@@ -156,9 +165,9 @@ class Source:
     def load(self, dtype: torch.dtype, weights: dict[str, torch.Tensor] | None = None) -> PreTrainedModel:
         """The whole model, ready for inference, with `weights` in place of its own if they are given."""
         weights = weights or {name: self.tensor(name).to(dtype) for name in self.shapes}
-        with quiet():
+        with quiet():  # by default, transformers would fetch kernels from the hub and run them
             model = model_class(self.config).from_pretrained(
-                None, config=copy.deepcopy(self.config), state_dict=weights, dtype=dtype
+                None, config=copy.deepcopy(self.config), state_dict=weights, dtype=dtype, use_kernels=False
             )
         return model.eval().requires_grad_(False)
 

@@ -123,7 +123,7 @@ class Stack:
                 module = self.model.get_submodule(path)
                 home = module._parameters if leaf in module._parameters else module._buffers
                 undo.callback(home.__setitem__, leaf, home[leaf])
-                home[leaf] = nn.Parameter(weight, requires_grad=False)
+                home[leaf] = weight if weight.requires_grad else nn.Parameter(weight, requires_grad=False)
             yield
 
     def run(self, step: int, batch: Batch) -> Batch:

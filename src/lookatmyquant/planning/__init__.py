@@ -8,6 +8,7 @@ from .layout import GGUF_MENU, Layout, Tensor, fitting_types
 from .pins import Pin, parse_pins
 from .plan import Plan, load_plan
 from .profile import Option, Profile, load_profile
+from .rewrite import Rewrite
 from .stock import RECIPES, stock_bytes, stock_types
 from .values import Array, BaseId, ModelId
 
@@ -25,6 +26,7 @@ __all__ = [
     "Pin",
     "Plan",
     "Profile",
+    "Rewrite",
     "Tensor",
     "check_feasible",
     "fitting_types",

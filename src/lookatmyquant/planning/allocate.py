@@ -56,6 +56,7 @@ def make_plan(profile: Profile, budget: Budget, pins: Sequence[Pin] = ()) -> Pla
         seed=profile.seed,
         pieces=pieces,
         calibration=profile.calibration,
+        rewrite=profile.rewrite,
     )
 
 

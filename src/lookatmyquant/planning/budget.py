@@ -72,7 +72,7 @@ class Budget:
         if self.bpw is not None:
             return layout.header_bytes + math.floor(Fraction(str(self.bpw)) * layout.parameters / 8)
         if self.like is not None:
-            return stock_bytes(layout, self.like)
+            return stock_bytes(layout.original or layout, self.like)
         return self.size
 
 

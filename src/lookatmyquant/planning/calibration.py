@@ -5,22 +5,28 @@ from typing import Annotated, Self
 import numpy as np
 from pydantic import Field, field_validator, model_validator
 
-from .values import Array, Value
+from .values import Array, Sparing
 
 
-class Calibration(Value):
+class Calibration(Sparing):
+    optional = ("extra",)
     origin: str  # a short description of where the text came from
     fit: Array  # int32 [windows, length]: the encoders' statistics come from these
     check: Array  # int32 [windows, length]: held out from fitting
+    extra: Array | None = None  # int32 [windows, length]: not measured, for tuning and for wide matrices
     # By kind of stage, float16 like `fit`: the logarithm of each token's share in H. Its squared gradient sets it.
     emphasis: dict[str, Array]
     damping: dict[str, Annotated[float, Field(gt=0)]]  # by stage
     lookup: Annotated[float, Field(ge=0)]  # a tied table's H gains the identity, times this share of its mean diagonal
 
-    @field_validator("fit", "check")
+    @property
+    def windows(self) -> list[np.ndarray]:
+        return [tokens for tokens in (self.fit, self.check, self.extra) if tokens is not None]
+
+    @field_validator("fit", "check", "extra")
     @classmethod
-    def _are_tokens(cls, tokens: np.ndarray) -> np.ndarray:
-        if tokens.dtype != np.int32 or tokens.ndim != 2 or tokens.size == 0 or tokens.min() < 0:
+    def _are_tokens(cls, tokens: np.ndarray | None) -> np.ndarray | None:
+        if tokens is not None and (tokens.dtype != np.int32 or tokens.ndim != 2 or not tokens.size or tokens.min() < 0):
             raise ValueError("tokens must be int32 [windows, length], with at least one and none negative")
         return tokens
 
@@ -28,6 +34,8 @@ class Calibration(Value):
     def _covers_every_token(self) -> Self:
         if any(values.shape != self.fit.shape for values in self.emphasis.values()):
             raise ValueError("each emphasis must have the shape of the fit tokens")
+        if self.extra is not None and self.extra.shape[1] != self.fit.shape[1]:
+            raise ValueError("extra windows must be as long as the fit ones")
         return self
 
     def __eq__(self, other: object) -> bool:

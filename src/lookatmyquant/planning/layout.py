@@ -63,7 +63,7 @@ def check_fits(tensor: Tensor, type_name: str) -> None:
 
 
 class Layout(Sparing):
-    optional = ("extra_bytes",)
+    optional = ("extra_bytes", "original")
 
     header_bytes: Count  # everything before the first tensor's data
     extra_bytes: Count = 0  # the part of that which llama.cpp's own files do not have
@@ -72,6 +72,7 @@ class Layout(Sparing):
     layers: Positive  # with any for multi-token prediction
     query_groups: Positive  # heads for each key-value head, in the first layer
     tensors: tuple[Tensor, ...]
+    original: "Layout | None" = None  # of a model that has been rewritten; llama.cpp's own files have that one
 
     @property
     def pieces(self) -> tuple[Tensor, ...]:

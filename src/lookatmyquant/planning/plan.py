@@ -10,6 +10,7 @@ from ..errors import InputError
 from .calibration import Calibration
 from .layout import GGUF_MENU, Layout, check_fits
 from .names import known_name, nearest
+from .rewrite import Rewrite
 from .stock import known_recipe
 from .stored import Stored, load
 from .values import Count, ModelId, Seed
@@ -29,6 +30,7 @@ class Plan(Stored):
     seed: Seed
     pieces: dict[str, str]  # GGUF name: program
     calibration: Calibration | None
+    rewrite: Rewrite | None = None
 
     @model_validator(mode="after")
     def _max_kl_can_be_checked(self) -> Self:

@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 from ..effort import Effort
 from .calibration import Calibration
 from .layout import Layout, Tensor, fitting_types
+from .rewrite import Rewrite
 from .stored import Stored, load
 from .values import Count, ModelId, Seed, Value
 
@@ -29,6 +30,7 @@ class Profile(Stored):
     seed: Seed
     options: dict[str, tuple[Option, ...]]  # by GGUF name
     calibration: Calibration | None  # without it, damages are only relative
+    rewrite: Rewrite | None = None
 
     @model_validator(mode="after")
     def _options_match_layout(self) -> Self:

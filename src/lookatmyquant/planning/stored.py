@@ -8,14 +8,15 @@ from pydantic import ValidationError
 
 from ..errors import InputError
 from ..files import read_text, replacing
-from .values import Value
+from .values import Sparing
 
 FORMAT = 1
 MAX_FILE_BYTES = 2**29
 _MAKERS = {"profile": "lamq measure", "plan": "lamq plan"}
 
 
-class Stored(Value):
+class Stored(Sparing):
+    optional = ("rewrite",)
     format: Literal[1] = 1
     kind: str
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
+from ..formats.read import FileWeights
 from ..machine.journal import Journal, scratch
 from ..machine.resources import Machine
 from ..model.flow import Flow
@@ -70,12 +71,13 @@ class Scorer:
     def __init__(self, source: Source, texts: Mapping[str, Tensor], machine: Machine, journal: Journal) -> None:
         self._source, self._machine, self._journal = source, machine, journal
         self._batches = [(name, tokens) for name, text in texts.items() for tokens in batched(text)]
-        self._stack = Stack(source.config, torch.float32, machine.device)
-        trace(self._stack)
+        self._stack = self._traced(source)
         self._original = self._flow("original", self._stack, source)
 
     def compare(self, weights: Weights, stack: Stack | None = None) -> dict[str, list[Positions]]:
         """For each text, the results of each window. Give a `stack` if the file's model differs from the original."""
+        if isinstance(weights, FileWeights) and weights.source.shapes != self._source.shapes:
+            stack = self._traced(weights.source)
         stacks, head = (self._stack, stack or self._stack), self._stack.head
         flow = self._flow("file", stacks[1], weights)
         parts: dict[int, _Part] = {}
@@ -90,6 +92,10 @@ class Scorer:
         for (name, tokens), part in zip(self._batches, parts.values(), strict=True):
             results[name] += self._positions(part, tokens.shape[1])
         return results
+
+    def _traced(self, source: Source) -> Stack:
+        trace(stack := Stack(source.config, torch.float32, self._machine.device))
+        return stack
 
     def _flow(self, name: str, stack: Stack, weights: Weights) -> Flow:
         flow = Flow(name, stack, self._journal, [tokens for _, tokens in self._batches])

@@ -29,4 +29,8 @@ def _documents(source: Source, seed: int | None) -> Iterator[list[int]]:
     for path in sorted(FOLDER.glob("*.jsonl")):
         documents = [d for i, d in enumerate(read_documents(path)) if (i % KEPT_BACK == 0) == (seed is None)]
         kinds.append([(path, document) for document in random.Random(seed or 0).sample(documents, len(documents))])
-    return (document_tokens(source.tokenizer, document, path) for path, document in mixed(kinds))
+    # Calibration takes the second half of the other languages last: more than a quarter of them costs English dearly.
+    ends = [len(kind) // 2 if seed is not None and kind[0][0].stem == "languages" else len(kind) for kind in kinds]
+    first = mixed([kind[:end] for kind, end in zip(kinds, ends, strict=True)])
+    last = (item for kind, end in zip(kinds, ends, strict=True) for item in kind[end:])
+    return (document_tokens(source.tokenizer, document, path) for path, document in (*first, *last))

@@ -28,23 +28,28 @@ class Windows:
     origin: str
     fit: Tensor  # [windows, length]
     check: Tensor
+    extra: Tensor | None = None
 
     @classmethod
     def of(cls, calibration: Calibration) -> "Windows":
-        return cls(calibration.origin, *(torch.from_numpy(x).long() for x in (calibration.fit, calibration.check)))
+        return cls(calibration.origin, *(torch.from_numpy(x).long() for x in calibration.windows))
+
+    @property
+    def key(self) -> list[object]:
+        return [self.origin, *(x.tolist() for x in (self.fit, self.check, self.extra) if x is not None)]
 
 
 def split_windows(origin: str, windows: Tensor, settings: Settings) -> Windows:
-    """Hold out the share of `windows` that `settings` asks for, evenly spaced."""
-    count = max(1, len(windows) * settings.check_windows // (settings.fit_windows + settings.check_windows))
-    held = torch.zeros(len(windows), dtype=torch.bool)
-    held[_spread(len(windows), count)] = True
-    return Windows(origin, windows[~held], windows[held])
+    """Set aside any that are too many to measure, and hold out the share of the rest that `settings` asks for."""
+    measured = settings.fit_windows + settings.check_windows
+    windows, extra = _parted(windows, max(0, len(windows) - measured))
+    fit, check = _parted(windows, max(1, len(windows) * settings.check_windows // measured))
+    return Windows(origin, fit, check, extra if len(extra) else None)
 
 
 def read_windows(paths: Sequence[Path], tokenizer: PreTrainedTokenizerFast, settings: Settings, seed: int) -> Windows:
     """As many windows as `settings` asks for, from all over the files and equally from each while it lasts."""
-    wanted = settings.fit_windows + settings.check_windows
+    wanted = settings.fit_windows + settings.check_windows + settings.extra_windows
     enough = wanted * settings.window
     generator = torch.Generator().manual_seed(seed)
     streams = [_tokens(path, tokenizer, enough, generator) for path in paths]
@@ -67,8 +72,11 @@ def origin_of(paths: Sequence[Path]) -> str:
     return ", ".join(path.name for path in paths).encode(errors="replace").decode()  # a name need not be Unicode
 
 
-def _spread(length: int, count: int) -> Tensor:
-    return ((torch.arange(count) + 0.5) * length / count).long()
+def _parted(windows: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The rest, and `count` of them that are evenly spaced."""
+    taken = torch.zeros(len(windows), dtype=torch.bool)
+    taken[((torch.arange(count) + 0.5) * len(windows) / count).long()] = True
+    return windows[~taken], windows[taken]
 
 
 def read_documents(path: Path) -> list[str | list[Message]]:

@@ -44,7 +44,11 @@ def calibration_text(
         [(origin, tokens)] = _default_text(source, count, length, seed, machine, scoring=False).items()
         with replacing(path) as partial:
             partial.write_bytes(save({origin: tokens.contiguous()}))
-    return split_windows(origin, tokens, settings)
+    text, used = split_windows(origin, tokens, settings), len(tokens) if origin == BUILT_IN else 0
+    if not settings.extra_windows:
+        return text
+    extra = builtin_windows(source, used + settings.extra_windows, length, seed)[used:]
+    return replace(text, extra=extra if len(extra) else None)
 
 
 def scoring_text(source: Source, count: int, length: int, seed: int, machine: Machine) -> dict[str, Tensor]:

@@ -1,0 +1,81 @@
+"""Search around a plan: build it roughly, see what each class of pieces really costs, and plan again with that."""
+
+import math
+import re
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import Tensor
+
+from ..effort import SETTINGS, Effort
+from ..formats.read import FileWeights, read_weights
+from ..formats.write import write_gguf
+from ..machine.journal import scratch
+from ..measuring.subject import Subject
+from ..model.stored import Rows
+from ..planning import Calibration, Plan, Profile
+from ..progress import say
+from ..score.kl import summary
+from .gguf import check_gguf, checking
+from .layers import Builder
+
+FIT_TOKENS, CHECK_TOKENS = 8192, 4096  # of a rough build and its score
+TRUST = 0.7  # the power of a class's surprise that is believed: the rest is noise
+
+
+@dataclass(frozen=True)
+class Partly:
+    """The original model with some of a file's weights."""
+
+    file: FileWeights
+    names: Collection[str]
+
+    def tensor(self, name: str, rows: Rows = None) -> Tensor:
+        return (self.file if name in self.names else self.file.source).tensor(name, rows)
+
+
+def searched(subject: Subject, profile: Profile, make_plan: Callable[[Profile], Plan], path: Path) -> Plan:
+    """The better of two plans, by their rough builds, which are written to `path`."""
+    assert profile.calibration
+    plan, calibration, source = make_plan(profile), _thinned(profile.calibration), subject.source
+    damages = {n: next(o.damage for o in profile.options[n] if o.program == kind) for n, kind in plan.pieces.items()}
+    classes: dict[str, list] = {}
+    for piece in profile.layout.pieces:
+        classes.setdefault(re.sub(r"^blk\.\d+\.", "", piece.name), []).append(piece)
+    with checking(source, subject.machine, calibration) as scorer:
+
+        def built(plan: Plan) -> float:
+            with scratch() as journal:
+                builder = Builder(subject, plan.pieces, calibration, SETTINGS[Effort.fast], journal)
+                write_gguf(path, source, plan.pieces, builder.encoded())
+            return check_gguf(scorer, path, source).kl
+
+        first, surprises = built(plan), {}
+        for pieces in classes.values():
+            partly = Partly(read_weights(path, source), {name for piece in pieces for name in piece.sources})
+            real, predicted = summary(scorer.compare(partly)["check"]).kl, sum(damages[p.name] for p in pieces)
+            if real > 0 and predicted > 0:
+                surprises |= {piece.name: real / predicted for piece in pieces}
+        other = make_plan(_corrected(profile, surprises, damages))
+        second = first if other.pieces == plan.pieces else built(other)
+    say(f"Roughly built, the plan measures KL {first:.4g}, and the corrected plan {second:.4g}.")
+    return other if second < first else plan
+
+
+def _corrected(profile: Profile, surprises: dict[str, float], damages: dict[str, float]) -> Profile:
+    """Classes are weighed against each other. The plan's total stays: a rough build is worse than the final one."""
+    factors = {name: surprises.get(name, 1) ** TRUST for name in damages}
+    usual = math.fsum(factors[name] * damage for name, damage in damages.items()) / (sum(damages.values()) or 1) or 1
+    options = {
+        name: tuple(option.model_copy(update={"damage": option.damage * factors[name] / usual}) for option in menu)
+        for name, menu in profile.options.items()
+    }
+    return profile.model_copy(update={"options": options})
+
+
+def _thinned(calibration: Calibration) -> Calibration:
+    fit, check = -(-calibration.fit.size // FIT_TOKENS), -(-calibration.check.size // CHECK_TOKENS)
+    emphasis = {kind: values[::fit].copy() for kind, values in calibration.emphasis.items()}
+    windows = {"fit": calibration.fit[::fit].copy(), "check": calibration.check[::check].copy(), "extra": None}
+    return calibration.model_copy(update=windows | {"emphasis": emphasis})

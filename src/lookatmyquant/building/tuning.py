@@ -1,0 +1,144 @@
+"""Tuning: with the codes fixed, fit block scales and norm gains to the original model's predictions, end to end."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ..codes.rescaling import relative_error
+from ..effort import Settings
+from ..machine.journal import Journal
+from ..machine.resources import CPU, PROGRAM_BYTES, gigabytes
+from ..measuring.backward import Gradients, differentiate
+from ..measuring.subject import Subject
+from ..model.flow import Flow
+from ..model.stack import BATCH_TOKENS, ENTRY, FEWEST_LOGIT_TOKENS, Batch, batched
+from ..planning import Calibration
+from ..progress import say, track
+from ..score.values import Score
+from ..text.tokens import mixed
+from .adjustable import Adjustable, Changes, adjustable_pieces
+
+RATE = 0.01  # one step's change, over the relative error of the codes
+MEMORY = 0.95  # of the running mean of squared gradients, which steps are divided by the root of
+WORTHWHILE = 0.03  # the mean relative error below which there is too little to repair: about 6 bits
+
+
+def tune(
+    subject: Subject,
+    types: Mapping[str, str],
+    calibration: Calibration,
+    settings: Settings,
+    journal: Journal,
+    path: Path,
+    best: Score,
+    check: Callable[[], Score],
+) -> Score:
+    """Change the file at `path`, whose score is `best`, for as long as `check` finds it closer."""
+    if not settings.tuning_rounds or mean_error(subject, types) < WORTHWHILE:
+        return best
+    machine, (weights, working) = subject.machine, tuning_bytes(subject)
+    home = machine.device if weights + working <= machine.device_memory() else CPU
+    if working > machine.device_memory() or working + weights * (home == CPU) > machine.memory():
+        say(f"The file is not tuned, as that needs {gigabytes(weights + working)} of memory.")
+        return best
+    kinds = [list(torch.from_numpy(windows)) for windows in (calibration.extra, calibration.fit) if windows is not None]
+    batches = batched(torch.stack(mixed(kinds)[: settings.tuning_rounds * settings.tuning_windows]))
+    tuner = Tuner(subject, types, Adjustable(subject, types, path, home), journal, batches)
+    kept, untuned = tuner.model.unchanged(), best
+    for turn, some in enumerate(torch.arange(len(batches)).tensor_split(settings.tuning_rounds)):
+        tuner.model.write(changes := tuner.descend(some.tolist(), RATE / 2**turn))
+        if not (score := check()).kl < best.kl:
+            tuner.model.write(kept)
+            break
+        kept, best = changes, score
+    say(f"Tuning took the held-out KL from {untuned.kl:.4g} to {best.kl:.4g}.")
+    return best
+
+
+def mean_error(subject: Subject, types: Mapping[str, str]) -> float:
+    """Of the weights that can be tuned."""
+    shapes = {tensor.name: tensor.shape for tensor in subject.pieces.layout.pieces}
+    sizes = {piece.name: math.prod(shapes[piece.name]) for piece in adjustable_pieces(subject, types)}
+    return sum(size * relative_error(types[name]) for name, size in sizes.items()) / max(1, sum(sizes.values()))
+
+
+def tuning_bytes(subject: Subject) -> tuple[int, int]:
+    """Of the decoded layers, and of all else: two heads, one layer with its gradients, the changes and a batch."""
+    source, stack, size = subject.source, subject.stack, subject.stack.dtype.itemsize
+    layers = [sum(math.prod(source.shapes[name]) for name in stack.names(step)) for step in range(stack.head)]
+    vocabulary, width = source.shapes[source.table]
+    heads = (6 + size) * vocabulary * width + 24 * vocabulary * 2 * FEWEST_LOGIT_TOKENS
+    batch = size * BATCH_TOKENS * width * (stack.head + 100)
+    return size * sum(layers), PROGRAM_BYTES + heads + (8 + 2 * size) * max(layers) + sum(layers) // 2 + batch
+
+
+class Tuner:
+    """RMSProp on KL, one batch a step. Momentum did worse: there are few steps, and the loss is nearly quadratic."""
+
+    def __init__(
+        self, subject: Subject, types: Mapping[str, str], model: Adjustable, journal: Journal, batches: list[Tensor]
+    ) -> None:
+        self.model, self._stack, self._journal = model, subject.stack, journal
+        self._changes, self._squares = model.unchanged(), model.unchanged()
+        usual = mean_error(subject, types)
+        self._errors = {name: relative_error(types[name]) if name in types else usual for name in self._changes}
+        stack, self._original = subject.stack, Flow("wanted", subject.stack, journal, batches)
+        left = [step for step in range(ENTRY, stack.head) if not journal.finished(f"wanted{step}")]
+        for step in track(left, "Running the original"):
+            self._original.pass_through(step, subject.source, subject.machine.map)
+            journal.finish(f"wanted{step}", drop=[self._original.series(step)])
+        self._original_head = stack.placed(stack.read(subject.source, stack.head))
+
+    def descend(self, batches: Sequence[int], rate: float) -> Changes:
+        """The changes after one round, in which the rate rises, holds and falls to nothing."""
+        journal = self._journal
+        done = [i for i in batches if journal.finished(f"tuned{i}")]
+        if done:
+            self._changes, self._squares = journal.get(f"tuned{done[-1]}", 0, self._stack.device)
+        for i in track(batches[len(done) :], "Tuning"):
+            place = i - batches[0]
+            share = min(1, (place + 1) / 3) * min(1, 1.5 * (1 - place / len(batches)))
+            for name, gradient in self.gradients(i).items():
+                squares = self._squares[name].lerp_(gradient.square(), 1 - MEMORY)
+                step = (gradient / (squares / (1 - MEMORY ** (i + 1))).sqrt()).nan_to_num(0, 0, 0)
+                self._changes[name] = self._changes[name].detach() - rate * share * self._errors[name] * step
+            journal.put(f"tuned{i}", 0, (self._changes, self._squares))
+            journal.finish(f"tuned{i}", drop=[f"tuned{i - 1}"] if place else [])
+        return {name: change.detach() for name, change in self._changes.items()}
+
+    def gradients(self, i: int) -> Changes:
+        """Of batch `i`'s KL. Each layer is run again on the way back, so only its input waits in memory."""
+        stack, tokens, gradients = self._stack, self._original.tokens[i], self.model.unchanged()
+        with stack.substituted(stack.placed(stack.read(self.model.file, ENTRY, tokens.unique()))):
+            batches = [stack.run(ENTRY, Batch(tokens))]
+        for step in range(stack.head):
+            with stack.substituted(self.model.held(step, self._changes)):
+                batches.append(stack.run(step, batches[-1]))
+
+        def back(step: int, batch: Batch, above: Gradients | Callable[[Tensor], Tensor]) -> Gradients:
+            changes = {name: self._changes[name].detach().requires_grad_() for name in self.model.names(step)}
+            with torch.enable_grad():
+                held = self.model.held(step, changes)
+            with stack.substituted(held):
+                passed = differentiate(stack, step, batch, above, (), list(changes.values()))
+            for name, gradient in zip(changes, passed.others, strict=True):
+                gradients[name] += 0 if gradient is None else gradient
+            return passed.below
+
+        hidden, wanted = batches.pop().hidden, self._original.batch(stack.head, i).hidden
+        pairs = zip(stack.chunks(hidden), stack.chunks(wanted), strict=True)
+        parts: list = [back(stack.head, Batch(got), partial(self._slope, want))[0] for got, want in pairs]
+        above: Gradients = [torch.cat(parts).view_as(hidden)]
+        for step in reversed(range(stack.head)):
+            above = back(step, batches.pop(), above)
+        return gradients
+
+    def _slope(self, wanted: Tensor, logits: Tensor) -> Tensor:
+        """KL's gradient at the logits, given the original's last hidden state."""
+        with self._stack.substituted(self._original_head):
+            original = self._stack.logits(wanted).softmax(-1, dtype=torch.float32)
+        return logits.softmax(-1, dtype=torch.float32).sub_(original).to(logits.dtype)

@@ -1,0 +1,104 @@
+from dataclasses import replace
+
+import pytest
+import torch
+from support.families import save_family
+from support.oracle import decoded
+from support.tiny import TEXT
+
+import lookatmyquant
+from lookatmyquant import progress
+from lookatmyquant.building import tuning
+from lookatmyquant.building.adjustable import Adjustable
+from lookatmyquant.building.layers import Builder
+from lookatmyquant.effort import SETTINGS, Effort
+from lookatmyquant.formats.write import write_gguf
+from lookatmyquant.machine import resources
+from lookatmyquant.machine.journal import Journal, scratch
+from lookatmyquant.measuring.subject import Subject
+from lookatmyquant.model.source import open_source
+
+FEW = replace(SETTINGS[Effort.fast], window=32, fit_windows=16, check_windows=8, sample_rows=16, tries=8)
+TUNED = replace(FEW, extra_windows=48, tuning_rounds=2, tuning_windows=32)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gemma4_moe", "qwen3_5"])
+@torch.no_grad()
+def test_the_gradient_is_that_of_the_written_file(family, tmp_path, monkeypatch):
+    """Between them they transpose, fuse, stack, share keys, permute columns and shift gains."""
+    monkeypatch.setattr(resources, "fastest_dtype", lambda _: torch.float32)
+    source, path = open_source(save_family(tmp_path / "model", family)), tmp_path / "a.gguf"
+    subject, tokens = Subject.of(source, resources.Machine()), torch.arange(3, 27)[None]
+    pieces = subject.pieces.layout.pieces
+    types = {piece.name: "Q3_K" if i % 2 and piece.fits("Q3_K") else "Q4_1" for i, piece in enumerate(pieces)}
+    with scratch() as journal:
+        write_gguf(path, source, types, Builder(subject, types, None, FEW, journal).encoded())
+        untouched, model = path.read_bytes(), Adjustable(subject, types, path, resources.CPU)
+        found = tuning.Tuner(subject, types, model, journal, [tokens]).gradients(0)
+
+    def whole(weights):
+        return source.load(torch.float32, weights)
+
+    wanted, before = whole(None)(tokens).logits.softmax(-1), whole(decoded(path, source)).requires_grad_()
+    with torch.enable_grad():
+        (-wanted * before(tokens).logits.log_softmax(-1)).sum().backward()
+    for gains in (False, True):
+        changes = {name: 0.05 * slope.sign() * (("norm" in name) == gains) for name, slope in found.items()}
+        model.write(changes)
+        after = decoded(path, source)
+        moved = sum((p.grad * (after[name] - p)).sum() for name, p in before.named_parameters() if p.grad is not None)
+        assert 0 < moved.item() == pytest.approx(sum(found[name] @ changes[name] for name in found).item(), rel=0.01)
+    model.write(model.unchanged())
+    assert path.read_bytes() == untouched
+
+
+@pytest.fixture(scope="module")
+def plan(tiny_model, tmp_path_factory):
+    (text := tmp_path_factory.mktemp("text") / "text.txt").write_text(TEXT * 6, encoding="utf-8")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(SETTINGS, Effort.default, TUNED)
+        patch.setattr("lookatmyquant.planning.layout.GGUF_MENU", ("Q2_K", "Q8_0"))
+        patch.setattr("lookatmyquant.model.stack.BATCH_TOKENS", 128)
+        yield lookatmyquant.plan(lookatmyquant.measure(tiny_model, calibration=text), bpw=3)
+
+
+@pytest.fixture(scope="module")
+def untuned(plan, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(SETTINGS, Effort.default, FEW)
+        built = lookatmyquant.build(plan, path := tmp_path_factory.mktemp("untuned") / "a.gguf")
+    return built.measured_kl, path.read_bytes()
+
+
+def test_tuning_lowers_the_kl_and_carries_on_after_a_stop(plan, untuned, tmp_path, monkeypatch):
+    assert plan.calibration.extra.shape == (48, 32)
+    assert lookatmyquant.build(plan, tmp_path / "a.gguf").measured_kl < 0.97 * untuned[0]
+    real, steps = Journal.finish, []
+
+    def finish(self, step, drop=()):
+        real(self, step, drop)
+        if step.startswith("tuned"):
+            steps.append(step)
+            if step == "tuned10":
+                raise KeyboardInterrupt
+
+    monkeypatch.setattr(Journal, "finish", finish)
+    with pytest.raises(KeyboardInterrupt):
+        lookatmyquant.build(plan, tmp_path / "b.gguf")
+    lookatmyquant.build(plan, tmp_path / "b.gguf")
+    assert steps == [f"tuned{i}" for i in range(16)]
+    assert (tmp_path / "a.gguf").read_bytes() == (tmp_path / "b.gguf").read_bytes()
+
+
+def test_tuning_that_does_harm_is_undone(plan, untuned, tmp_path, monkeypatch):
+    monkeypatch.setattr(tuning, "RATE", -0.05)
+    built = lookatmyquant.build(plan, tmp_path / "a.gguf")
+    assert (built.measured_kl, (tmp_path / "a.gguf").read_bytes()) == untuned
+
+
+def test_a_model_that_does_not_fit_is_not_tuned_and_says_so(plan, untuned, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(tuning, "tuning_bytes", lambda _: (2 * 10**9, 10**9))
+    with progress.shown():
+        lookatmyquant.build(plan, tmp_path / "a.gguf", max_memory="2GB", device="cpu")
+    assert "not tuned, as that needs 3.0 GB" in capsys.readouterr().err
+    assert (tmp_path / "a.gguf").read_bytes() == untuned[1]
