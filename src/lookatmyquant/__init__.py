@@ -12,16 +12,19 @@ if TYPE_CHECKING:
     from .api.compiling import build, compile, convert, measure
     from .api.inspecting import inspect
     from .api.plans import plan
-    from .api.programs import load, run
+    from .api.programs import run
     from .api.scoring import eval
+    from .api.talking import chat, generate, load
     from .grammar.encode import quantize_matrix
 
 __all__ = [
     "InputError",
     "build",
+    "chat",
     "compile",
     "convert",
     "eval",
+    "generate",
     "inspect",
     "load",
     "measure",
@@ -32,11 +35,12 @@ __all__ = [
 
 _HOMES = {
     **dict.fromkeys(["build", "compile", "convert", "measure"], "api.compiling"),
-    **dict.fromkeys(["load", "run"], "api.programs"),
+    **dict.fromkeys(["chat", "generate", "load"], "api.talking"),
     "eval": "api.scoring",
     "inspect": "api.inspecting",
     "plan": "api.plans",
     "quantize_matrix": "grammar.encode",
+    "run": "api.programs",
 }
 
 

@@ -81,6 +81,8 @@ def test_a_file_has_its_price_and_holds_what_the_program_made(source, program, t
         assert sizes[name] == product.bytes
         torch.testing.assert_close(model.get_parameter(name), product.dense().squeeze(1), atol=1e-6, rtol=0)
     torch.testing.assert_close(scored(path), model(TOKENS).logits, atol=1e-4, rtol=0)
+    model, dense = lookatmyquant.load(path), model
+    torch.testing.assert_close(model(TOKENS).logits, dense(TOKENS).logits, atol=1e-4, rtol=0)
     generated = model.generate(TOKENS[:1, :5])  # the generation config asks for three tokens
     assert torch.equal(model.generate(TOKENS[:1, :5], use_cache=False), generated)
     assert generated.shape == (1, 8)
@@ -211,7 +213,7 @@ def narrower_q(manifest, arrays):
 )
 def test_an_inconsistent_file_is_refused_even_with_a_right_checksum(files, file, edit, message, tmp_path):
     path = edited(files[file], edit, tmp_path / "bad.lamq")
-    for reader in load_native, scored:
+    for reader in lookatmyquant.load, load_native, scored:
         with pytest.raises(InputError, match=message):
             reader(path)
 

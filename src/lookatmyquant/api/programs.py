@@ -1,13 +1,10 @@
-"""`run`, and the other ways into the grammar and its files."""
+"""`run`."""
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 
 from ..building.program import Job
 from ..effort import SETTINGS
-from ..errors import InputError
-from ..formats.native import load_native
 from ..formats.native_header import inspect_native
 from ..grammar.encode import needs_data
 from ..grammar.text import parse
@@ -21,11 +18,9 @@ from .arguments import (
     Paths,
     as_effort,
     as_output,
-    as_path,
     as_resources,
     as_seed,
     calibration_files,
-    is_native,
 )
 from .program_needs import running_needs
 from .results import Ran
@@ -70,10 +65,3 @@ def run(
         matrix_bits_per_weight=bits.matrices,
         steps=steps,
     )
-
-
-def load(file: PathLike) -> PreTrainedModel:
-    """A native file as a transformers model, in float32."""
-    if not is_native(path := as_path(file)):
-        raise InputError(f"{path} is not a .lamq file. A GGUF file runs in llama.cpp, and `lamq eval` scores it.")
-    return load_native(path)

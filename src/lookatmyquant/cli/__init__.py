@@ -9,6 +9,7 @@ import lookatmyquant
 
 from ..errors import InputError
 from .parser import make_parser
+from .streams import OutputError, printing, terminal_options
 
 # torch reads these as it loads. Its idle threads soon yield to the encoders', and large tensors take fewer page faults.
 TORCH_DEFAULTS = {"GOMP_SPINCOUNT": "5000", "THP_MEM_ALLOC_ENABLE": "1"}
@@ -32,19 +33,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     try:
         with progress.shown():
-            result = getattr(lookatmyquant, verb)(**options)
+            result = getattr(lookatmyquant, verb)(**options, **terminal_options(verb, as_json))
+        with printing():
+            show(result, options.get("output"), as_json)
     except InputError as error:
         print(f"lamq: {printable(str(error))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("lamq: interrupted; no file was changed.", file=sys.stderr)
         return 130
-    try:
-        show(result, options.get("output"), as_json)
-        sys.stdout.flush()
-    except OSError as error:
+    except OutputError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python would flush it again at exit
-        if not isinstance(error, BrokenPipeError):  # a reader such as `head` has seen enough
-            print(f"lamq: Cannot print the result: {error.strerror}.", file=sys.stderr)
+        if not isinstance(error.__cause__, BrokenPipeError):  # a reader such as `head` has seen enough
+            print(f"lamq: Cannot print the result: {error}.", file=sys.stderr)
             return 1
     return 0

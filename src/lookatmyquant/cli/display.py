@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from rich.console import Console
 from rich.table import Column, Table
 
+from ..api.replies import Reply
 from ..api.results import Built, Evaluation, Imatrix, Ran, Written
 from ..formats.inspection import Inspection, Total
 from ..planning import Plan, Profile
@@ -50,6 +51,8 @@ def _parts(result: BaseModel, output: str) -> Iterable[str | Table]:
                 yield f"Predicted KL  {_predicted(result.predicted_kl)}"
                 yield f"Measured KL   {_with_error(result.measured_kl, result.measured_kl_error)} on held-out text"
                 yield f"Run it        {_command(result.command)}"
+        case Reply():
+            yield ""  # the text has been streamed, and this ends its line
         case Imatrix():
             yield _cell(f"Wrote {result.path}: an importance matrix of {result.tokens:,} tokens")
         case Profile():

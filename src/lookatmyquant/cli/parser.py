@@ -27,6 +27,7 @@ def make_parser() -> ArgumentParser:
     _split(command)
     _budget(command)
     _calibration(command)
+    _rewrite(command)
     _resources(command)
 
     command = verb("measure", "find what each type costs each piece: the slow part, once per model")
@@ -35,6 +36,7 @@ def make_parser() -> ArgumentParser:
     _model(command)
     _base(command)
     _calibration(command)
+    _rewrite(command)
     _resources(command)
 
     command = verb("plan", "choose each piece's type for a budget, as editable JSON", "PLAN")
@@ -71,7 +73,24 @@ def make_parser() -> ArgumentParser:
     _resources(command)
 
     verb("inspect", "show what is stored where in a file").add_argument("file", metavar="FILE")
+
+    command = verb("generate", "continue a text with a native file")
+    command.add_argument("--prompt", required=True, metavar="TEXT", help="plain text; no chat template is applied")
+    _writing(command, 256)
+
+    command = verb("chat", "talk to a native file: each line of standard input is a message")
+    command.add_argument("--system", metavar="TEXT", help="the system message")
+    _writing(command, 1024)
     return parser
+
+
+def _writing(command: ArgumentParser, most: int) -> None:
+    command.add_argument("file", metavar="FILE.lamq")
+    command.add_argument("--max-tokens", type=int, metavar="N", help=f"the longest reply (default: {most})")
+    command.add_argument("--temperature", type=float, metavar="T", help="default: 0, which takes the likeliest token")
+    command.add_argument("--top-p", type=float, metavar="P", help="draw from the likeliest tokens that make up P")
+    _seed(command)
+    command.add_argument("--device", metavar="auto|cpu|cuda", help="where the model runs (default: a GPU if any)")
 
 
 def _model(command: ArgumentParser) -> None:
@@ -101,6 +120,11 @@ def _calibration(command: ArgumentParser) -> None:
     _files(command, "--calibration", "text or JSON Lines files, or `none` (default: text that the model writes)")
     command.add_argument("--effort", metavar="|".join(Effort), help="how much time to spend on quality")
     _seed(command)
+
+
+def _rewrite(command: ArgumentParser) -> None:
+    summary = "rescale, reorder, rotate and pad the model: lower KL, but the original's adapters no longer fit"
+    command.add_argument("--rewrite", action="store_true", help=summary)
 
 
 def _resources(command: ArgumentParser) -> None:

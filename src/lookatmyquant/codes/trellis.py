@@ -26,6 +26,10 @@ from .viterbi import RUN, settle_runs
 MULTIPLE = 16  # of rows and of columns
 SPREAD = {1: 0.88, 2: 1.01, 3: 1.07, 4: 1.11}  # the table's standard deviation that suits a unit Gaussian, by bits
 
+# Files depend on these. By bits: the best of 512 multipliers on unit Gaussians, and the size of the values.
+COMPUTED = {1: (1861, 0.825), 2: (985, 0.945), 3: (1521, 0.981), 4: (249, 1.0)}
+CEILING, LIFT = 2.0**62 + 2.0**51, (127 + 62) * 2**23 + 11 * 2**22
+
 
 @dataclass(frozen=True)
 class Trellis(BitFields):
@@ -61,14 +65,14 @@ class Trellis(BitFields):
         return min(8 * self.state_bits // self.bits, RUN // 2)
 
     def settle(self, weights: Tensor, metric: Metric | None) -> Fields:
-        height, steps = _height(*weights.shape), torch.empty(weights.shape, dtype=torch.uint8)
+        height, steps = tile_height(*weights.shape), torch.empty(weights.shape, dtype=torch.uint8)
         problem = floats(weights), pull_of(metric), self.table.numpy(), self.bits, height, self.reach
         in_parallel(settle_runs, weights.shape[1] // height, *problem, steps.numpy())
         return {"steps": steps}
 
     def decode(self, fields: Fields) -> Tensor:
         columns, rows = fields["steps"].shape
-        height = _height(columns, rows)
+        height = tile_height(columns, rows)
         tiles = fields["steps"].reshape(-1, RUN // height, rows // height, height).transpose(1, 2)
         states, known = tiles.reshape(-1, RUN).int(), self.bits
         while known < self.state_bits:  # each turn doubles how far back a state remembers
@@ -78,7 +82,36 @@ class Trellis(BitFields):
         return values.view(tiles.shape).transpose(1, 2).reshape(columns, rows)
 
 
-def _height(columns: int, rows: int) -> int:
+@dataclass(frozen=True)
+class ComputedTrellis(Trellis):
+    """A trellis whose values take a few instructions and no table, so that a CPU decodes it several times sooner.
+
+    Multiplying a state modulo 2^32 deals the states evenly over the signed integers h (a linear congruential code:
+    Eriksson, Novak and Anderson, 2007). With u = h / 2^31, the Gaussian quantile is near u·(a − b·log(1 − u²)), and a
+    float's bits, read as an integer, are near its logarithm. A value is h·(LIFT − bits(CEILING − h²))·unit.
+    """
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.state_bits != 12:
+            raise InputError(f"A computed trellis has 12 state bits, not {self.state_bits}.")
+
+    @property
+    def multiplier(self) -> int:
+        return COMPUTED[self.bits][0] << 32 - self.state_bits
+
+    @property
+    def unit(self) -> float:
+        return COMPUTED[self.bits][1] * 2.0**-56
+
+    @property
+    def table(self) -> Tensor:
+        h = (np.arange(2**self.state_bits) * self.multiplier).astype(np.int32).astype(np.float64)
+        logarithm = (CEILING - h * h).astype(np.float32).view(np.int32)  # the float32 is exact
+        return torch.from_numpy(h * (LIFT - logarithm) * self.unit).float()
+
+
+def tile_height(columns: int, rows: int) -> int:
     if columns % MULTIPLE or rows % MULTIPLE:
         raise InputError(
             f"A trellis needs a multiple of {MULTIPLE} rows and of {MULTIPLE} columns, not {rows} rows and "

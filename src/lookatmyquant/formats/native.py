@@ -4,7 +4,7 @@ import math
 import os
 import tempfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
@@ -28,7 +28,7 @@ from ..model.source import HEAD, Source, without_weights
 from ..model.stack import Stack, intercepted
 from ..model.stored import Rows, Stored, list_tensors
 from ..model.trace import trace
-from .native_header import Manifest, StoredParameter, damaged, entry, opened
+from .native_header import Manifest, StoredNode, StoredParameter, damaged, entry, opened
 
 BLANK = "0" * 8  # the checksum, while it is being worked out
 OTHER_PARAMETERS = "its parameters are not those that its config describes"
@@ -52,13 +52,13 @@ class NativeWeights:
         name = name if name in self.parameters or name != HEAD else next(iter(self.source.shapes))
         parameter = self.parameters[name]
         arrays = [self.arrays[entry(name, i)] for i in range(len(parameter.nodes))]
-        code = _code(parameter.nodes[0].type)
+        code = code_of(parameter.nodes[0].type)
         plain = isinstance(code, WideFloat) and len(arrays) == 1 and name not in self.source.transposed
         if plain and arrays[0].shape == (math.prod(parameter.shape) * code.dtype.itemsize,):
             values = replace(arrays[0], kind=code.name.upper(), shape=parameter.shape).read(rows).float()
         else:
             try:
-                values = as_stored(self.source, name, decoded(parameter, map(_bytes, arrays))).contiguous()
+                values = as_stored(self.source, name, decoded(parameter, map(bytes_of, arrays))).contiguous()
             except (ValueError, IndexError) as error:
                 raise damaged(self.path, f"{name}: {error}") from error
             values = values if rows is None else values[rows]
@@ -69,9 +69,8 @@ class NativeWeights:
 
 def native_weights(path: Path, device: torch.device) -> tuple[NativeWeights, Stack]:
     """A file's weights, none of them decoded yet, and the model that they go into."""
-    with _contents(path) as weights:
-        _check_parameters(weights)
-    stack = Stack(weights.source.config, torch.float32, device, weights.shortcuts)
+    with contents(path) as weights:
+        stack = Stack(weights.source.config, torch.float32, device, weights.shortcuts)
     if not weights.shortcuts:
         trace(stack)
     return weights, stack
@@ -79,25 +78,31 @@ def native_weights(path: Path, device: torch.device) -> tuple[NativeWeights, Sta
 
 def load_native(path: str | os.PathLike[str]) -> PreTrainedModel:
     """The model in float32, with every matrix decoded."""
-    with _contents(Path(path)) as weights:
-        _check_parameters(weights)
-        source, state = weights.source, {name: weights.tensor(name) for name in weights.parameters}
-        model = source.load(torch.float32, _zeros(source.shapes) if weights.shortcuts else state)
-        if weights.shortcuts:
-            add_shortcuts(model)
-            install(model, state)
-        model.generation_config = source.generation_config() or model.generation_config
+    with contents(Path(path)) as weights:
+        return model_of(weights)
+
+
+def model_of(weights: NativeWeights, but: Collection[str] = ()) -> PreTrainedModel:
+    """In float32. The parameters in `but` are left as zeros that take no memory."""
+    source = weights.source
+    state = _zeros({name: stored_shape(source, name, weights.parameters[name].shape) for name in but})
+    state |= {name: weights.tensor(name) for name in weights.parameters if name not in but}
+    model = source.load(torch.float32, _zeros(source.shapes) if weights.shortcuts else state)
+    if weights.shortcuts:
+        add_shortcuts(model)
+        install(model, state)
+    model.generation_config = source.generation_config() or model.generation_config
     return model.eval()
 
 
 def native_tokenizer(path: str | os.PathLike[str]) -> PreTrainedTokenizerFast:
-    with _contents(Path(path)) as weights:
+    with contents(Path(path)) as weights:
         return weights.source.tokenizer
 
 
 def check_vocabulary(path: Path, source: Source) -> None:
     """Refuse a file whose tokens do not mean what they mean to `source`."""
-    with _contents(path) as weights:
+    with contents(path) as weights:
         own = weights.source
         if own.config.vocab_size != source.config.vocab_size or not (
             own.files() == source.files() or own.tokenizer.get_vocab() == source.tokenizer.get_vocab()
@@ -118,17 +123,19 @@ def stored_shape(source: Source, name: str, shape: tuple[int, ...]) -> tuple[int
 
 def decoded(parameter: StoredParameter, arrays: Iterable[np.ndarray]) -> Tensor:
     """From the bytes of each node. Damaged ones raise ValueError or IndexError."""
-    nodes = []
-    for node, array in zip(parameter.nodes, arrays, strict=True):
-        values = _code(node.type).unpack(array, *node.shape)
-        if values.shape != node.shape:
-            raise ValueError(f"{node.type} cannot hold its shape")
-        nodes.append((Link(node.role, node.axis, node.group), values))
+    nodes = [unpacked(node, array) for node, array in zip(parameter.nodes, arrays, strict=True)]
     return contract(nodes[0][1], nodes[1:]).T.reshape(parameter.shape)
 
 
+def unpacked(node: StoredNode, array: np.ndarray) -> tuple[Link, Tensor]:
+    values = code_of(node.type).unpack(array, *node.shape)
+    if values.shape != node.shape:
+        raise ValueError(f"{node.type} cannot hold its shape")
+    return Link(node.role, node.axis, node.group), values
+
+
 @contextmanager
-def _contents(path: Path) -> Iterator[NativeWeights]:
+def contents(path: Path) -> Iterator[NativeWeights]:
     """The config and tokenizer are read just as a checkpoint's are, from a folder that lasts as long as the block."""
     with opened(path) as (manifest, _):
         arrays = list_tensors(path)
@@ -138,16 +145,19 @@ def _contents(path: Path) -> Iterator[NativeWeights]:
     with tempfile.TemporaryDirectory() as scratch:
         for name in manifest.files:
             Path(scratch, name).parent.mkdir(exist_ok=True)
-            Path(scratch, name).write_bytes(_bytes(arrays[entry(name)]).data)
-        yield NativeWeights(path, manifest.parameters, arrays, without_weights(Path(scratch), str(path)))
+            Path(scratch, name).write_bytes(bytes_of(arrays[entry(name)]).data)
+        weights = NativeWeights(path, manifest.parameters, arrays, without_weights(Path(scratch), str(path)))
+        _check_parameters(weights)
+        yield weights
 
 
-def _bytes(array: Stored) -> np.ndarray:
-    return replace(array, shape=(1, *array.shape)).read()[0].numpy()
+def bytes_of(array: Stored, part: slice = slice(None)) -> np.ndarray:
+    start, stop, _ = part.indices(array.shape[0])
+    return replace(array, offset=array.offset + start, shape=(1, stop - start)).read()[0].numpy()
 
 
 @lru_cache(maxsize=64)
-def _code(text: str) -> Any:
+def code_of(text: str) -> Any:
     type = read(text)
     if not isinstance(type, Word) or type.kind != "type":
         raise ValueError(f"{text} is not a type")
@@ -160,7 +170,7 @@ def _check_parameters(weights: NativeWeights) -> None:
     for name, parameter in weights.parameters.items():
         try:
             for node in parameter.nodes:
-                _code(node.type)
+                code_of(node.type)
         except ValueError as error:
             raise damaged(weights.path, f"{name}: {error}") from error
     if weights.shortcuts:

@@ -1,0 +1,55 @@
+"""Standard input and output, while a model writes and afterwards."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ..errors import InputError
+
+# Controls, and the marks that reverse the direction of what follows them. Joiners and odd spaces are part of a text.
+UNSAFE = {*range(0x20), *range(0x7F, 0xA0), *range(0x202A, 0x202F), *range(0x2066, 0x206A)} - {ord("\n"), ord("\t")}
+SPELLED_OUT = {code: chr(code).encode("unicode_escape").decode() for code in UNSAFE}
+
+
+class OutputError(Exception):
+    """Standard output is closed or full."""
+
+
+@contextmanager
+def printing() -> Iterator[None]:
+    try:
+        yield
+        sys.stdout.flush()
+    except OSError as error:
+        raise OutputError(error.strerror) from error
+
+
+def terminal_options(verb: str, as_json: bool) -> dict[str, Any]:
+    """The arguments that join a verb to standard input and output."""
+    options: dict[str, Any] = {"stream": write} if verb in ("generate", "chat") and not as_json else {}
+    return options | {"messages": messages(not as_json)} if verb == "chat" else options
+
+
+def write(text: str) -> None:
+    """A model's text cannot drive the terminal."""
+    encoding = sys.stdout.encoding or "utf-8"
+    with printing():
+        print(text.translate(SPELLED_OUT).encode(encoding, "backslashreplace").decode(encoding), end="")
+
+
+def messages(streamed: bool) -> Iterator[str]:
+    """Each line of standard input that is not blank."""
+    while sys.stdin:
+        if sys.stdin.isatty():
+            print("> ", end="", file=sys.stderr, flush=True)
+        try:
+            line = sys.stdin.readline()
+        except UnicodeDecodeError:
+            raise InputError(f"Standard input is not {sys.stdin.encoding} text. Convert it.") from None
+        if not line:
+            return
+        if message := line.lstrip("\ufeff").strip():
+            yield message
+            if streamed:
+                write("\n")

@@ -1,0 +1,1 @@
+"""Running a native file from its packed codes."""
