@@ -39,7 +39,8 @@ class RandomCodes(Node):
 def rotated(type: Word, columns: int, rows: int, axes: tuple[int, ...] = (IN, OUT)) -> Product:
     """Random codes, a scale that keeps the size of a signal, and a Hadamard transform along each of `axes`."""
     scale = node_of(torch.full((1, 1), columns**-0.5), floats("f32"), Link("scale", group=columns))
-    turns = (node_of(torch.randn((columns, rows)[a], 1).sign(), hadamard(), Link("hadamard", a)) for a in axes[::-1])
+    signs = {axis: torch.randint(2, ((columns, rows)[axis], 1)) for axis in reversed(axes)}
+    turns = (Node(Link("hadamard", axis), hadamard(), (len(s), 1), {"levels": s}) for axis, s in signs.items())
     return Product((RandomCodes(Link("codes"), type, (columns, rows), {}), scale, *turns))
 
 

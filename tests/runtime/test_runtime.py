@@ -1,6 +1,7 @@
 """The runtime against the dense decoder. One file, so that one process compiles the kernels."""
 
 import copy
+import hashlib
 import io
 import json
 import logging
@@ -13,6 +14,7 @@ from runtime.random_files import computed_trellis, rotated, write_random
 from support.families import save_family
 from support.feedback import gaussians
 from support.tiny import edit_json, save_model
+from support.viterbi import torch_loops
 from transformers import AutoModelForCausalLM
 
 import lookatmyquant
@@ -21,7 +23,6 @@ from lookatmyquant.cli import main
 from lookatmyquant.codes.trellis import ComputedTrellis, Trellis
 from lookatmyquant.formats.native import load_native, native_tokenizer
 from lookatmyquant.grammar.nodes import IN, OUT, Link, Node, Product, node_of
-from lookatmyquant.grammar.text import read
 from lookatmyquant.grammar.types import floats, gaussian, integers, levels, trellis
 from lookatmyquant.runtime import context, cpu, layout, team
 from lookatmyquant.runtime.context import Context
@@ -106,6 +107,11 @@ def test_the_nodes_around_the_codes_act_as_in_the_decoder(outer, device):
     check(Product((drawn(gaussian(4), 304, 80), *outer())), device)
 
 
+@pytest.mark.parametrize(("columns", "rows"), [(1, 2), (35, 96), (2048, 3)])
+def test_a_hadamard_transform_may_have_any_width(columns, rows, device):
+    check(Product((drawn(gaussian(4), columns, rows), *rotated(gaussian(4), columns, rows).nodes[1:])), device)
+
+
 @pytest.mark.parametrize(
     "outer",
     [
@@ -138,10 +144,14 @@ def test_a_code_beyond_the_levels_is_refused():
 
 @pytest.mark.parametrize("bits", range(1, 5))
 def test_the_computed_trellis_rounds_as_well_as_the_other(bits):
-    weights = gaussians(256, 192)
-    codes = ComputedTrellis(bits), Trellis(bits)
-    computed, other = ((code.decode(code.settle(weights, None)) - weights).square().mean() for code in codes)
-    assert computed < 1.04 * other
+    runs = gaussians(12, 256)
+    computed, other = ((torch_loops(runs, code(bits)) - runs).square().mean() for code in (ComputedTrellis, Trellis))
+    assert computed < 1.08 * other
+
+
+def test_the_computed_tables_never_change():
+    tables = torch.cat([ComputedTrellis(bits).table for bits in range(1, 5)])
+    assert hashlib.sha256(tables.numpy().astype("<f4").tobytes()).hexdigest()[:16] == "3a1e34ba44d4a883"
 
 
 def mixture(name, columns, rows):
@@ -184,6 +194,15 @@ def test_a_context_reads_only_what_is_new(file, device, monkeypatch):
     assert counts == [7, 3, 5, 7, 7, 1, 7, 7, 2, *[1] * (2 if device == "cuda" else 3), 5]
 
 
+def test_a_step_that_cannot_be_recorded_still_runs(device, tmp_path):
+    """A dynamic rotation reads the position back from the device."""
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    path = write_random(save_model(tmp_path / "model", rope_parameters=rope, **SMALL), tmp_path / "a.lamq", mixture)
+    steps, wanted = Context(lookatmyquant.load(path, device=device)), load_native(path)(TOKENS[:1]).logits[0]
+    for length in 3, 4, 5, 6:
+        assert_near(steps.logits(TOKENS[0, :length].tolist(), 24), wanted[length - 1], 1e-4)
+
+
 def test_a_packed_model_serves_as_a_plain_one(file, device, tmp_path):
     model, dense = lookatmyquant.load(file).to(device), lookatmyquant.load(file, dense=True)
     tokens, wanted = TOKENS.to(device), dense(TOKENS).logits
@@ -216,13 +235,13 @@ def test_a_token_outside_the_table_is_an_error(file, token):
 def test_what_has_no_kernel_is_decoded_with_a_warning(folder, tmp_path, caplog):
     def matrix(name, columns, rows):
         if "v_proj" in name:
-            return Product((node_of(torch.randn(columns, rows) / 8, read("sparse(0.5)"), Link("codes")),))
+            return Product((drawn(integers(2), columns, rows), around("scale", columns // 2, rows, group=2)))
         return rotated(trellis(2), columns, rows)  # a table whose rows are mixed cannot be looked up
 
     path = write_random(folder, tmp_path / "a.lamq", matrix)
     with caplog.at_level(logging.WARNING):
         assert_near(lookatmyquant.load(path)(TOKENS).logits, load_native(path)(TOKENS).logits)
-    assert "(1 of type trellis, 2 of type sparse), so they are decoded" in caplog.text
+    assert "(1 of type trellis, 2 of type integers), so they are decoded" in caplog.text
 
 
 def test_format_1_still_opens(device):

@@ -25,7 +25,7 @@ class Context:
         self._records = model.device.type == "cuda" and all(type(x) is DynamicLayer for x in self._cache.layers)
         self._recording: Callable[[Tensor], Tensor] | None = None
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def logits(self, tokens: Sequence[int], room: int) -> Tensor:
         """[vocabulary]. `room` is the most tokens that these may grow to."""
         known = len(self._read)

@@ -9,27 +9,45 @@ from numba import njit
 from torch import Tensor
 
 from ..codes.feedback import Array
-from ..codes.lanes import LANES, Lanes, aligned, inner, load, part, splat
+from ..codes.hadamard import mixed
+from ..codes.lanes import LANES, Lanes, inner, load, part, splat
 from ..codes.trellis import CEILING, LIFT
 from ..codes.viterbi import RUN
 from .layout import NEAR, Codes, Shape
 from .team import claim, on_team, together
-from .vectors import REGISTER, as_float, look_up, masked, prefetch, raised, read, scatter, times, total, window
+from .vectors import (
+    REGISTER,
+    as_float,
+    look_up,
+    lowered,
+    masked,
+    prefetch,
+    raised,
+    read,
+    scatter,
+    top_times,
+    total,
+    window,
+)
 
 FEW = 4  # tokens; for more, decoding once and a matrix product is quicker
 BLOCK = 2**21  # weights decoded at a time
 NEIGHBOURS = 16  # rows that a thread decodes at a time
 AHEAD = 3  # planes of words that are fetched before they are needed
 
+kernel = njit(nogil=True, cache=True, error_model="numpy", _nrt=False, no_cfunc_wrapper=True)
 _in_one, _in_two, _in_four = (look_up(max(1, registers * REGISTER)) for registers in (1, 2, 4))
 _anywhere, _near = look_up(2**16), look_up(NEAR)
 
 
 def product(codes: Codes, x: Tensor) -> Tensor:
     """[tokens, rows] from [tokens, columns]."""
-    y = np.zeros((len(x), codes.shape.rows), np.float32)
-    on_team(_product, codes.shape.bands, codes.shape, _arrays(codes), x.contiguous().numpy(), y)
-    return torch.from_numpy(y)
+    shape, arrays = codes.shape, _arrays(codes)
+    y = np.zeros((len(x), shape.bands * shape.height), np.float32)
+    spread = torch.zeros(len(x), shape.width, len(arrays[5]) // shape.width, dtype=torch.float32).numpy()  # aligned
+    _spread(x.contiguous().numpy(), spread)
+    on_team(_product, shape.bands, shape, arrays, spread, y)
+    return torch.from_numpy(np.ascontiguousarray(y[:, : shape.rows]))
 
 
 def rows(codes: Codes, chosen: Tensor) -> Tensor:
@@ -38,6 +56,20 @@ def rows(codes: Codes, chosen: Tensor) -> Tensor:
     found = torch.empty(len(chosen), shape.columns + -shape.columns % (LANES * shape.width), dtype=torch.float32)
     on_team(_rows, len(chosen) // NEIGHBOURS, shape, _arrays(codes), chosen.contiguous().numpy(), found.numpy())
     return found[:, : shape.columns]
+
+
+def turned(x: Tensor, signs: Tensor, inward: bool) -> Tensor:
+    """A few tokens' Hadamard transform and signs, in one call. See `sides.Side`."""
+    found, work = np.empty(x.shape, np.float32), np.empty((2, len(signs)), np.float32)
+    _turned(x.contiguous().numpy(), signs.numpy(), inward, _odd_factor(len(signs)), work, found)
+    return torch.from_numpy(found)
+
+
+@cache
+def _odd_factor(width: int) -> Array:
+    """The transform's Hartley factor, scaled for the rest too."""
+    even = width & -width
+    return (mixed(torch.eye(width // even, dtype=torch.float32)) / even**0.5).contiguous().numpy()
 
 
 def _arrays(codes: Codes) -> tuple[np.ndarray, ...]:
@@ -54,21 +86,28 @@ def _groups(columns: int, width: int, group: int) -> tuple[np.ndarray, np.ndarra
 
 
 @inner
-def _place(shape: Shape, band: int, row: int, j: int) -> tuple[int, int, int, int]:
-    """For column j of each tile in a row: where its two planes of words start, its shift, and its first scale."""
+def _place(shape: Shape, band: int, row: int, j: int) -> tuple[int, int, int]:
+    """For column j of each tile in a row: where its two planes of words start, and its shift."""
     place = (RUN - 1 - j * shape.height - (row - band * shape.height)) * shape.bits
+    if shape.multiplier:  # its state goes in the top half of a lane, where multiplying is cheaper
+        place += -16 if place >= 16 else RUN * shape.bits - 16
     low = band * shape.planes + (place >> 5)
     high = low + 1 if (place >> 5) + 1 < shape.planes else band * shape.planes
-    return low * shape.tiles, high * shape.tiles, place & 31, row * shape.groups
+    return low * shape.tiles, high * shape.tiles, place & 31
 
 
 @inner
-def _weights(shape: Shape, arrays: Any, place: tuple[int, int, int, int], v: int, vector: int) -> Lanes:
-    """Vector `v` of one place. `vector` counts through all of a row's places."""
-    (words, table, scales, zeros, firsts, beyond), (low, high, shift, grid) = arrays, place
-    states = window(read(words, low + v * LANES), read(words, high + v * LANES), shift)
+def _states(words: np.ndarray, place: tuple[int, int, int], v: int) -> Lanes:
+    """Vector `v` of a place. Those of the row above start `bits` higher in the same lanes."""
+    return window(read(words, place[0] + v * LANES), read(words, place[1] + v * LANES), place[2])
+
+
+@inner
+def _weights(shape: Shape, arrays: Any, states: Lanes, row: int, vector: int) -> Lanes:
+    """`vector` counts through all of a row's places."""
+    _, table, scales, zeros, firsts, beyond = arrays
     if shape.multiplier:
-        h = as_float(times(states, shape.multiplier))
+        h = as_float(top_times(states, shape.multiplier))
         values = h * (LIFT * shape.unit - as_float(CEILING - h * h) * shape.unit)
     elif not len(table):
         values = raised(states, 16)
@@ -81,27 +120,31 @@ def _weights(shape: Shape, arrays: Any, place: tuple[int, int, int, int], v: int
     else:
         values = _anywhere(table, 0, masked(states, (1 << shape.state_bits) - 1))
     if shape.group:
-        first, index = grid + firsts[np.uint64(vector)], read(beyond, vector * LANES)
+        first, index = row * shape.groups + firsts[np.uint64(vector)], read(beyond, vector * LANES)
         if len(zeros):
             values = values - _near(zeros, first, index)
         values = values * _near(scales, first, index)
     return values
 
 
-@njit(nogil=True, cache=True, error_model="numpy")
-def _product(team: np.ndarray, shape: Shape, arrays: Any, x: Array, y: Array) -> None:
-    spread = aligned(len(x) * len(arrays[4]))  # x in the order of the lanes
-    lanes = spread.reshape(len(x), shape.width, -1)
+@kernel
+def _spread(x: Array, spread: Array) -> None:
+    """x in the order of the lanes: [tokens, columns of a tile, tiles]."""
+    width = spread.shape[1]
     for token in range(len(x)):
-        for j in range(shape.width):
-            for tile in range((shape.columns - j + shape.width - 1) // shape.width):
-                lanes[token, j, tile] = x[token, np.uint64(tile * shape.width + j)]
+        for j in range(width):
+            for tile in range((x.shape[1] - j + width - 1) // width):
+                spread[token, j, tile] = x[token, np.uint64(tile * width + j)]
+
+
+@kernel
+def _product(team: np.ndarray, shape: Shape, arrays: Any, spread: Array, y: Array) -> None:
     together(_multiply_bands, (team, shape, arrays, spread, y))
 
 
 @part
 def _multiply_bands(team: np.ndarray, shape: Shape, arrays: Any, x: Array, y: Array) -> None:
-    """A band is read in the order that it lies in memory."""
+    """A band is read in the order that it lies in memory, two rows at a time."""
     vectors = len(arrays[4]) // shape.width
     while True:
         job = claim(team)
@@ -109,18 +152,21 @@ def _multiply_bands(team: np.ndarray, shape: Shape, arrays: Any, x: Array, y: Ar
             return
         band, token = job // len(y), job % len(y)
         for j in range(shape.width - 1, -1, -1):
-            for row in range(min((band + 1) * shape.height, shape.rows) - 1, band * shape.height - 1, -1):
-                place, sums = _place(shape, band, row, j), splat(0.0)
+            for row in range((band + 1) * shape.height - 1, band * shape.height, -2):
+                place, sums, sums_above = _place(shape, band, row, j), splat(0.0), splat(0.0)
                 coming = place[0] + AHEAD * shape.tiles + (place[2] * shape.tiles >> 5)  # each row fetches its share
                 for v in range(vectors):
-                    prefetch(arrays[0], coming + 2 * shape.bits * v)
-                    prefetch(arrays[0], coming + 2 * shape.bits * v + shape.bits)
-                    inputs = load(x, (token * shape.width + j) * vectors + v)
-                    sums += _weights(shape, arrays, place, v, j * vectors + v) * inputs
+                    for share in range(4):  # enough for 16 bits
+                        prefetch(arrays[0], coming + (4 * v + share) * shape.bits)
+                    states, vector = _states(arrays[0], place, v), j * vectors + v
+                    inputs = load(x, token * shape.width * vectors + vector)
+                    sums += _weights(shape, arrays, states, row, vector) * inputs
+                    sums_above += _weights(shape, arrays, lowered(states, shape.bits), row - 1, vector) * inputs
                 y[token, row] += total(sums)
+                y[token, row - 1] += total(sums_above)
 
 
-@njit(nogil=True, cache=True, _nrt=False)
+@kernel
 def _rows(team: np.ndarray, shape: Shape, arrays: Any, chosen: np.ndarray, found: Array) -> None:
     together(_decode_rows, (team, shape, arrays, chosen, found))
 
@@ -137,5 +183,30 @@ def _decode_rows(team: np.ndarray, shape: Shape, arrays: Any, chosen: np.ndarray
             for j in range(shape.width):
                 place = _place(shape, chosen[i] // shape.height, chosen[i], j)
                 for v in range(vectors):
+                    weights = _weights(shape, arrays, _states(arrays[0], place, v), chosen[i], j * vectors + v)
                     start = i * found.shape[1] + v * LANES * shape.width + j
-                    scatter(found, start, shape.width, _weights(shape, arrays, place, v, j * vectors + v))
+                    scatter(found, start, shape.width, weights)
+
+
+@kernel
+def _turned(x: Array, signs: Array, inward: bool, odd: Array, work: Array, found: Array) -> None:
+    """`work` is [2, width]."""
+    width, even = len(signs), len(signs) // len(odd)
+    for token in range(len(x)):
+        for i in range(width):
+            work[0, i], work[1, i] = 0.0, x[token, i] * signs[i] if inward else x[token, i]
+        for i in range(len(odd)):
+            for k in range(len(odd)):
+                for j in range(even):
+                    work[0, np.uint64(i * even + j)] += odd[i, k] * work[1, np.uint64(k * even + j)]
+        old, size = 0, 1
+        while size < even:  # each turn mixes neighbours and moves them half the width apart, so all turns are alike
+            for i in range(width // 2):
+                left, right = work[old, 2 * i], work[old, 2 * i + 1]
+                work[1 - old, i], work[1 - old, np.uint64(width // 2 + i)] = left + right, left - right
+            old, size = 1 - old, 2 * size
+        for i in range(len(odd)):  # the turns have left the odd index running fastest
+            for j in range(even):
+                found[token, np.uint64(i * even + j)] = work[old, np.uint64(j * len(odd) + i)]
+        for i in range(0 if inward else width):
+            found[token, i] *= signs[i]

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..codes import trellis, viterbi
 from .layout import Codes
+from .sides import factors
 
 FEW = 8  # tokens; for more, decoding once and a matrix product is quicker
 BLOCK = 2**24  # weights decoded at a time
@@ -36,8 +37,9 @@ def rows(codes: Codes, chosen: Tensor) -> Tensor:
     return found
 
 
-def turned(x: Tensor, left: Tensor, right: Tensor, signs: Tensor, inward: bool) -> Tensor:
+def turned(x: Tensor, signs: Tensor, inward: bool) -> Tensor:
     """A few tokens' Hadamard transform and signs, in one launch. See `sides.Side`."""
+    left, right = factors(x.shape[1], x.device)
     y, grid = x.new_empty(x.shape), (len(left), -(-len(right) // CORNER), len(x))
     with torch.cuda.device_of(x):
         _turned[grid](x.contiguous(), y, left, right, signs, inward, len(left), len(right), CORNER)
@@ -68,7 +70,7 @@ def _weights(
         values = tl.load(table + (states & (1 << shape.state_bits) - 1))
     if scales is not None:
         group = tl.minimum(tile * shape.width + j, shape.columns - 1) // shape.group
-        at = tl.minimum(row - above, shape.rows - 1).to(tl.int64) * shape.groups + group
+        at = (row - above).to(tl.int64) * shape.groups + group
         if zeros is not None:
             values -= tl.load(zeros + at)
         values *= tl.load(scales + at)

@@ -68,7 +68,8 @@ class Codes:
             return None
 
         def flat(values: Tensor) -> Tensor:
-            return functional.pad(values.expand(shape.groups, rows).T.flatten(), (0, NEAR))
+            spare = (shape.bands * shape.height - rows) * shape.groups + NEAR
+            return functional.pad(values.expand(shape.groups, rows).T.flatten(), (0, spare))
 
         shape = self.shape._replace(group=group, groups=-(-columns // group))
         return replace(self, shape=shape, scales=flat(scales), zeros=self.zeros if zeros is None else flat(zeros))

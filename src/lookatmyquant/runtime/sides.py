@@ -28,9 +28,9 @@ class Side(NamedTuple):
             return linear(x, self.values.T if inward else self.values)
         if self.role == "scale":
             return x * self.values
-        left, right = _factors(x.shape[1], x.device)
-        if x.is_cuda and len(x) <= (kernels := kernels_for(x.device)).FEW:
-            return kernels.turned(x, left, right, self.values, inward)
+        if 0 < len(x) <= (kernels := kernels_for(x.device)).FEW:
+            return kernels.turned(x, self.values, inward)
+        left, right = factors(x.shape[1], x.device)
         turned = left @ ((x * self.values if inward else x).reshape(-1, len(left), len(right)) @ right)
         return turned.view(x.shape) if inward else turned.view(x.shape) * self.values
 
@@ -50,5 +50,5 @@ def factor_sizes(width: int) -> tuple[int, int]:
 
 @cache
 @torch.inference_mode(False)
-def _factors(width: int, device: torch.device) -> tuple[Tensor, ...]:
+def factors(width: int, device: torch.device) -> tuple[Tensor, ...]:
     return tuple(mixed(torch.eye(size, dtype=torch.float32)).contiguous().to(device) for size in factor_sizes(width))

@@ -112,6 +112,12 @@ def _prefetch(builder: Any, array: Any, index: Any) -> Any:
     return _call(builder, "prefetch.p0", ir.VoidType(), address, _INT(0), _INT(2), _INT(1))
 
 
+def _top_times(builder: Any, x: Any, factor: Any) -> Any:
+    """(x >> 16)·factor, for a factor whose low half is zero. Halves multiply sooner than whole lanes."""
+    halves = ir.VectorType(ir.IntType(16), 2 * LANES)
+    return builder.mul(builder.bitcast(x, halves), builder.bitcast(_number(builder, factor), halves))
+
+
 def _total(builder: Any, x: Any) -> Any:
     terms = _FLOAT(0), builder.bitcast(x, _FLOATS)
     return _call(builder, f"vector.reduce.fadd.v{LANES}f32", _FLOAT, *terms, fastmath=("reassoc",))
@@ -124,7 +130,8 @@ window = _operation(
 )
 masked = _operation(_LANES, lambda b, x, mask: b.and_(x, _number(b, mask)))
 raised = _operation(_LANES, lambda b, x, shift: b.shl(x, _number(b, shift)))
-times = _operation(_LANES, lambda b, x, factor: b.mul(x, _number(b, factor)))
+lowered = _operation(_LANES, lambda b, x, shift: b.lshr(x, _number(b, shift)))
+top_times = _operation(_LANES, _top_times)
 as_float = _operation(_LANES, lambda b, x: b.sitofp(x, _FLOATS))  # the float that equals a lane's integer
 total = _operation(types.float32, _total)
 scatter = _operation(types.void, _scatter)

@@ -1,6 +1,7 @@
 """A packed matrix that passes for a float32 tensor, so that a model's own modules run it unchanged."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -73,7 +74,7 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, transpose
         return None
     if input.device != weight.device or input.shape[-1] != weight.shape[not transposed]:
         return None  # torch has the words for these mistakes
-    with torch.autocast(input.device.type, enabled=False):
+    with _in_float32(input):
         y = weight.matrix.times(input.detach().reshape(-1, input.shape[-1]).float())
     y = y.view(*input.shape[:-1], y.shape[1]).to(input.dtype)
     return y if bias is None else y + bias
@@ -88,8 +89,12 @@ def _embedding(input: Tensor, weight: Tensor, max_norm: float | None = None, **_
         return None
     if (torch.is_grad_enabled() and weight.requires_grad) or input.device != weight.device or input.is_floating_point():
         return None
-    with torch.autocast(input.device.type, enabled=False):
+    with _in_float32(input):
         return weight.matrix.rows(input.flatten().long()).view(*input.shape, weight.shape[1]).to(weight.dtype)
+
+
+def _in_float32(x: Tensor) -> AbstractContextManager[Any]:
+    return torch.autocast(x.device.type, enabled=False) if torch.is_autocast_enabled(x.device.type) else nullcontext()
 
 
 _OWN: dict[Any, Callable[..., Any]] = {
