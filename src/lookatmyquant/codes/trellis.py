@@ -84,11 +84,11 @@ class Trellis(BitFields):
 
 @dataclass(frozen=True)
 class ComputedTrellis(Trellis):
-    """A trellis whose values take a few instructions and no table, so that a CPU decodes it several times sooner.
+    """A trellis whose values take a few instructions and no table, so that a CPU decodes it about twice as fast.
 
-    Multiplying a state modulo 2^32 deals the states evenly over the signed integers h (a linear congruential code:
-    Eriksson, Novak and Anderson, 2007). With u = h / 2^31, the Gaussian quantile is near u·(a − b·log(1 − u²)), and a
-    float's bits, read as an integer, are near its logarithm. A value is h·(LIFT − bits(CEILING − h²))·unit.
+    Multiplying a state modulo 2^32 deals the states evenly over the signed integers h. With u = h / 2^31, the
+    Gaussian quantile is near u·(a − b·log(1 − u²)), and a float's bits, read as an integer, are near its logarithm.
+    So a value is h·(LIFT − bits(CEILING − h²))·unit.
     """
 
     def __post_init__(self) -> None:

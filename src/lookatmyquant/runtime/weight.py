@@ -30,7 +30,7 @@ class PackedWeight(Tensor):
     def decoded(self) -> Tensor:
         return (self.matrix.dense().T if self.transposed else self.matrix.dense()).to(self.dtype).contiguous()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"PackedWeight({list(self.shape)}, bits={self.matrix.codes.shape.bits}, device='{self.device}')"
 
     def __deepcopy__(self, _: Any) -> Tensor:
