@@ -24,6 +24,7 @@ class Settings:
     extra_windows: int = 0  # not measured: for tuning, and for building wide matrices
     tuning_rounds: int = 0  # the held-out text is scored after each
     tuning_windows: int = 0  # in each round
+    least_tuned: float = 1  # the codes' mean relative error, below which tuning is not worth its time
     repair: float = 0  # the share of a code's damage that tuning removes, over the code's relative error
     search: bool = False  # whether to correct the plan by real evaluations
 
@@ -47,6 +48,7 @@ SETTINGS = {
         extra_windows=104,
         tuning_rounds=1,
         tuning_windows=104,
+        least_tuned=0.06,
         repair=0.45,
     ),
     Effort.max: Settings(
@@ -60,6 +62,7 @@ SETTINGS = {
         extra_windows=208,
         tuning_rounds=2,
         tuning_windows=240,
+        least_tuned=0.03,
         repair=0.65,
         search=True,
     ),

@@ -19,7 +19,7 @@ from lookatmyquant.measuring.subject import Subject
 from lookatmyquant.model.source import open_source
 
 FEW = replace(SETTINGS[Effort.fast], window=32, fit_windows=16, check_windows=8, sample_rows=16, tries=8)
-TUNED = replace(FEW, extra_windows=48, tuning_rounds=2, tuning_windows=32)
+TUNED = replace(FEW, extra_windows=48, tuning_rounds=2, tuning_windows=32, least_tuned=0.1)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma4_moe", "qwen3_5"])

@@ -8,20 +8,14 @@ import numpy as np
 import torch
 
 from lookatmyquant.codes.packing import packed_size
-from lookatmyquant.codes.trellis import ComputedTrellis
 from lookatmyquant.formats.native import stored_shape
 from lookatmyquant.formats.native_write import NativeFile
 from lookatmyquant.grammar.nodes import IN, OUT, Link, Node, Product, node_of
 from lookatmyquant.grammar.types import floats, hadamard
-from lookatmyquant.grammar.word import Word, term
+from lookatmyquant.grammar.word import Word
 from lookatmyquant.machine.journal import scratch
 from lookatmyquant.model.rewritten import Rewritten
 from lookatmyquant.model.source import without_weights
-
-
-@term("type")
-def computed_trellis(bits: int) -> ComputedTrellis:
-    return ComputedTrellis(bits)
 
 
 @dataclass(frozen=True, eq=False)

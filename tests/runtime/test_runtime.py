@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from runtime.random_files import computed_trellis, rotated, write_random
+from runtime.random_files import rotated, write_random
 from support.families import save_family
 from support.feedback import gaussians
 from support.tiny import edit_json, save_model
@@ -23,7 +23,7 @@ from lookatmyquant.cli import main
 from lookatmyquant.codes.trellis import ComputedTrellis, Trellis
 from lookatmyquant.formats.native import load_native, native_tokenizer
 from lookatmyquant.grammar.nodes import IN, OUT, Link, Node, Product, node_of
-from lookatmyquant.grammar.types import floats, gaussian, integers, levels, trellis
+from lookatmyquant.grammar.types import computed_trellis, floats, gaussian, integers, levels, trellis
 from lookatmyquant.runtime import context, cpu, layout, team
 from lookatmyquant.runtime.context import Context
 from lookatmyquant.runtime.matrix import matrix_of

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from ..building.layers import tokens_wanted
-from ..building.tuning import WORTHWHILE, tuning_bytes
+from ..building.tuning import tuning_bytes
 from ..codes.matmul import linear
 from ..effort import Settings
 from ..machine.cache import cache_folder
@@ -110,7 +110,7 @@ def compiling_needs(
         measuring * tokens * state * (stack.head + 3),
         fitted * (8 * state + 2 * size * widest) + (file_bytes or 0) + checking.work,
     )
-    coarse = 2 * 2 ** (-8 * (file_bytes or 0) / source.parameters) >= WORTHWHILE
+    coarse = 2 * 2 ** (-8 * (file_bytes or 0) / source.parameters) >= settings.least_tuned
     fits = sum(tuning_bytes(subject)) <= subject.machine.memory()
     tuned = min(tokens + extra, settings.window * settings.tuning_windows * settings.tuning_rounds) * coarse * fits
     seconds = compiling_seconds(subject, settings, (tokens, fitted, tuned), Rates.measured(subject.machine), writing)

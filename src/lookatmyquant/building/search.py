@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
@@ -40,7 +41,7 @@ def searched(subject: Subject, profile: Profile, make_plan: Callable[[Profile], 
     assert profile.calibration
     plan, calibration, source = make_plan(profile), _thinned(profile.calibration), subject.source
     damages = {n: next(o.damage for o in profile.options[n] if o.program == kind) for n, kind in plan.pieces.items()}
-    classes: dict[str, list] = {}
+    classes: dict[str, list[Any]] = {}
     for piece in profile.layout.pieces:
         classes.setdefault(re.sub(r"^blk\.\d+\.", "", piece.name), []).append(piece)
     with checking(source, subject.machine, calibration) as scorer:

@@ -24,7 +24,6 @@ from .adjustable import Adjustable, Changes, adjustable_pieces
 
 RATE = 0.01  # one step's change, over the relative error of the codes
 MEMORY = 0.95  # of the running mean of squared gradients, which steps are divided by the root of
-WORTHWHILE = 0.03  # the mean relative error below which there is too little to repair: about 6 bits
 
 
 def tune(
@@ -38,7 +37,7 @@ def tune(
     check: Callable[[], Score],
 ) -> Score:
     """Change the file at `path`, whose score is `best`, for as long as `check` finds it closer."""
-    if not settings.tuning_rounds or mean_error(subject, types) < WORTHWHILE:
+    if mean_error(subject, types) < settings.least_tuned:
         return best
     machine, (weights, working) = subject.machine, tuning_bytes(subject)
     home = machine.device if weights + working <= machine.device_memory() else CPU

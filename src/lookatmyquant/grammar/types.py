@@ -14,7 +14,7 @@ from ..codes.hadamard import Signs
 from ..codes.levels import MOST_LEVELS, Levels, lloyd_max, signed_integers
 from ..codes.packing import GgmlBlocks
 from ..codes.sparse import Sparse
-from ..codes.trellis import Trellis
+from ..codes.trellis import ComputedTrellis, Trellis
 from ..errors import InputError
 from ..planning.names import known_name
 from .word import term
@@ -59,6 +59,11 @@ def e8(bits: int) -> E8:
 @term("type")
 def trellis(bits: int, state_bits: int = 12) -> Trellis:
     return Trellis(bits, state_bits)
+
+
+@term("type")
+def computed_trellis(bits: int) -> ComputedTrellis:
+    return ComputedTrellis(bits)
 
 
 @term("type")
