@@ -8,7 +8,7 @@ from support.tiny import TEXT
 
 import lookatmyquant
 from lookatmyquant import progress
-from lookatmyquant.building import tuning
+from lookatmyquant.building import layers, tuning
 from lookatmyquant.building.adjustable import Adjustable
 from lookatmyquant.building.layers import Builder
 from lookatmyquant.effort import SETTINGS, Effort
@@ -90,6 +90,13 @@ def test_tuning_lowers_the_kl_and_carries_on_after_a_stop(plan, untuned, tmp_pat
     assert (tmp_path / "a.gguf").read_bytes() == (tmp_path / "b.gguf").read_bytes()
 
 
+@pytest.mark.parametrize(("per_column", "windows"), [(0, 16), (2, 32), (100, 64)])
+def test_wide_matrices_are_fitted_on_extra_text(per_column, windows, plan, tiny_model, monkeypatch):
+    monkeypatch.setattr(layers, "TOKENS_A_COLUMN", per_column)
+    found = layers.fitted_windows(plan.calibration, Subject.of(open_source(tiny_model), resources.Machine()).pieces)
+    assert found.tolist() == [*plan.calibration.fit.tolist(), *plan.calibration.extra.tolist()][:windows]
+
+
 def test_tuning_that_does_harm_is_undone(plan, untuned, tmp_path, monkeypatch):
     monkeypatch.setattr(tuning, "RATE", -0.05)
     built = lookatmyquant.build(plan, tmp_path / "a.gguf")
@@ -98,7 +105,9 @@ def test_tuning_that_does_harm_is_undone(plan, untuned, tmp_path, monkeypatch):
 
 def test_a_model_that_does_not_fit_is_not_tuned_and_says_so(plan, untuned, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(tuning, "tuning_bytes", lambda _: (2 * 10**9, 10**9))
+    monkeypatch.setattr("lookatmyquant.api.needs.tuning_bytes", tuning.tuning_bytes)
     with progress.shown():
         lookatmyquant.build(plan, tmp_path / "a.gguf", max_memory="2GB", device="cpu")
-    assert "not tuned, as that needs 3.0 GB" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert said.index("Tuning needs 3.0 GB of memory, so it will be left out") < said.index("Encoding")
     assert (tmp_path / "a.gguf").read_bytes() == untuned[1]

@@ -9,13 +9,14 @@ import pytest
 import torch
 from safetensors import safe_open
 from safetensors.numpy import save_file
+from support.programs import load_dense, native_tokenizer
 from support.tiny import TEXT, byte_level_tokenizer, edit_json, save_model, save_tokenizer, save_weights
 from transformers import LlamaForCausalLM
 
 import lookatmyquant
 from lookatmyquant.errors import InputError
 from lookatmyquant.formats import native
-from lookatmyquant.formats.native import BLANK, check_vocabulary, load_native, native_tokenizer, native_weights
+from lookatmyquant.formats.native import BLANK, check_vocabulary, native_weights
 from lookatmyquant.formats.native_header import KEY, inspect_native
 from lookatmyquant.formats.native_write import NativeFile
 from lookatmyquant.machine.resources import CPU
@@ -75,7 +76,7 @@ def test_a_file_has_its_price_and_holds_what_the_program_made(source, program, t
     sizes = {tensor.name: tensor.bytes for tensor in inspect_native(path).tensors}
     assert 8 * sum(sizes.values()) / source.parameters == ran.bits_per_weight
 
-    model = load_native(path)
+    model = load_dense(path)
     assert Q in made
     for name, product in made.items():
         assert sizes[name] == product.bytes
@@ -90,7 +91,7 @@ def test_a_file_has_its_price_and_holds_what_the_program_made(source, program, t
 
 @pytest.mark.parametrize("file", ["rtn", "slicegpt"])
 def test_opening_decodes_nothing_and_a_table_is_read_by_rows(files, file, monkeypatch):
-    state, rows, read, real = load_native(files[file]).state_dict(), torch.tensor([3, 4, 500]), [], Stored.read
+    state, rows, read, real = load_dense(files[file]).state_dict(), torch.tensor([3, 4, 500]), [], Stored.read
     monkeypatch.setattr(native.NativeWeights, "tensor", None)
     weights, _ = native_weights(files[file], CPU)
     monkeypatch.undo()
@@ -107,7 +108,7 @@ def test_codes_are_bit_packed_and_the_rest_keeps_its_type(files):
     table = tensors["model.embed_tokens.weight"]
     assert (table.type, table.bytes) == ("floats('bf16')", 512 * 64 * 2)
     stored = torch.from_numpy(np.fromfile(files["rtn"], np.uint8, table.bytes, offset=table.offset))
-    assert torch.equal(stored.view(torch.bfloat16).float(), load_native(files["rtn"]).lm_head.weight.flatten())
+    assert torch.equal(stored.view(torch.bfloat16).float(), load_dense(files["rtn"]).lm_head.weight.flatten())
 
 
 def test_the_same_run_gives_the_same_bytes(source, files, tmp_path):
@@ -135,7 +136,7 @@ def test_inspecting_does_not_import_torch(files):
 def test_format_1_still_opens():
     """The fixture has every type and every kind of node; the logits were saved when it was made."""
     wanted = torch.tensor(json.loads((FIXTURES / "native-1.json").read_text(encoding="utf-8")))
-    found = load_native(FIXTURES / "native-1.lamq")(torch.arange(16)[None]).logits[0, -1]
+    found = load_dense(FIXTURES / "native-1.lamq")(torch.arange(16)[None]).logits[0, -1]
     torch.testing.assert_close(found, wanted, atol=1e-4, rtol=0)
     found = scored(FIXTURES / "native-1.lamq", torch.arange(16)[None])[0, -1]
     torch.testing.assert_close(found, wanted, atol=1e-4, rtol=0)
@@ -156,7 +157,7 @@ def test_format_1_still_opens():
 def test_damage_is_refused(files, harm, message, tmp_path):
     (tmp_path / "bad.lamq").write_bytes(harm(files["rtn"].read_bytes()))
     with pytest.raises(InputError, match=message):
-        load_native(tmp_path / "bad.lamq")
+        load_dense(tmp_path / "bad.lamq")
     with pytest.raises(InputError, match=message):
         native_weights(tmp_path / "bad.lamq", CPU)
 
@@ -213,7 +214,7 @@ def narrower_q(manifest, arrays):
 )
 def test_an_inconsistent_file_is_refused_even_with_a_right_checksum(files, file, edit, message, tmp_path):
     path = edited(files[file], edit, tmp_path / "bad.lamq")
-    for reader in lookatmyquant.load, load_native, scored:
+    for reader in lookatmyquant.load, load_dense, scored:
         with pytest.raises(InputError, match=message):
             reader(path)
 
@@ -231,6 +232,6 @@ def test_code_that_a_config_names_is_never_run(files, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(native, "without_weights", beside_the_config)
     path = edited(files["rtn"], with_config(auto_map=OWN_CODE), tmp_path / "own.lamq")
-    assert type(load_native(path)) is LlamaForCausalLM
+    assert type(load_dense(path)) is LlamaForCausalLM
     assert torch.equal(scored(path), scored(files["rtn"]))
     assert not (tmp_path / "ran").exists()

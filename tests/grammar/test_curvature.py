@@ -41,6 +41,14 @@ def test_h_that_rounding_made_indefinite_still_factors():
     assert h.upper.isfinite().all() and (h.cost > 0).all()
 
 
+def test_damping_goes_by_a_typical_live_column():
+    sizes = torch.tensor([0, 0, 0, 0, 0, 1, 2, 2, 2000.0])
+    added = damped(sizes.diag(), 0.5).diagonal() - sizes
+    assert (
+        added[:-1].tolist() == pytest.approx([1] * 8, rel=0.02) and damped(torch.zeros(3, 3), 0.5).diagonal().min() > 0
+    )
+
+
 @pytest.mark.parametrize("signal", [0, 0.5, 10])
 def test_agreement_is_the_share_that_is_signal(signal):
     common = signal * randn(64, 256)

@@ -13,6 +13,7 @@ import torch
 from runtime.random_files import rotated, write_random
 from support.families import save_family
 from support.feedback import gaussians
+from support.programs import load_dense, native_tokenizer
 from support.tiny import edit_json, save_model
 from support.viterbi import torch_loops
 from transformers import AutoModelForCausalLM
@@ -21,7 +22,6 @@ import lookatmyquant
 from lookatmyquant import InputError
 from lookatmyquant.cli import main
 from lookatmyquant.codes.trellis import ComputedTrellis, Trellis
-from lookatmyquant.formats.native import load_native, native_tokenizer
 from lookatmyquant.grammar.nodes import IN, OUT, Link, Node, Product, node_of
 from lookatmyquant.grammar.types import computed_trellis, floats, gaussian, integers, levels, trellis
 from lookatmyquant.runtime import context, cpu, layout, team
@@ -176,7 +176,7 @@ def test_a_family_gives_the_decoded_logits_step_by_step(family, device, tmp_path
     folder = save_family(tmp_path / "model", family, **({"n_embd": 64} if family == "gpt2" else SMALL))
     path = write_random(folder, tmp_path / "a.lamq", mixture)
     model, tokens = lookatmyquant.load(path, device=device), TOKENS[0].tolist()
-    wanted, steps = load_native(path)(TOKENS[:1]).logits[0], Context(model)
+    wanted, steps = load_dense(path)(TOKENS[:1]).logits[0], Context(model)
     assert all(isinstance(weight, PackedWeight) for weight in model.parameters() if weight.ndim == 2)
     assert "No kernel" not in caplog.text
     for length in 20, 21, 22, 23:
@@ -185,7 +185,7 @@ def test_a_family_gives_the_decoded_logits_step_by_step(family, device, tmp_path
 
 def test_a_context_reads_only_what_is_new(file, device, monkeypatch):
     monkeypatch.setattr(context, "CHUNK", 7)
-    model, dense, counts = lookatmyquant.load(file, device=device), load_native(file), []
+    model, dense, counts = lookatmyquant.load(file, device=device), load_dense(file), []
     model.register_forward_pre_hook(lambda _, inputs: counts.append(inputs[0].numel()))
     steps, (one, other) = Context(model), TOKENS.tolist()
     for tokens in one[:10], one[:15], one[:15], other[:16], other[:17], other[:18], other[:19], other:
@@ -198,7 +198,7 @@ def test_a_step_that_cannot_be_recorded_still_runs(device, tmp_path):
     """A dynamic rotation reads the position back from the device."""
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     path = write_random(save_model(tmp_path / "model", rope_parameters=rope, **SMALL), tmp_path / "a.lamq", mixture)
-    steps, wanted = Context(lookatmyquant.load(path, device=device)), load_native(path)(TOKENS[:1]).logits[0]
+    steps, wanted = Context(lookatmyquant.load(path, device=device)), load_dense(path)(TOKENS[:1]).logits[0]
     for length in 3, 4, 5, 6:
         assert_near(steps.logits(TOKENS[0, :length].tolist(), 24), wanted[length - 1], 1e-4)
 
@@ -240,7 +240,7 @@ def test_what_has_no_kernel_is_decoded_with_a_warning(folder, tmp_path, caplog):
 
     path = write_random(folder, tmp_path / "a.lamq", matrix)
     with caplog.at_level(logging.WARNING):
-        assert_near(lookatmyquant.load(path)(TOKENS).logits, load_native(path)(TOKENS).logits)
+        assert_near(lookatmyquant.load(path)(TOKENS).logits, load_dense(path)(TOKENS).logits)
     assert "(1 of type trellis, 2 of type integers), so they are decoded" in caplog.text
 
 
@@ -253,7 +253,7 @@ def test_format_1_still_opens(device):
 
 def greedy(file, tokens, count):
     """transformers' own continuation, from decoded weights."""
-    written = load_native(file).generate(torch.tensor([tokens]), max_new_tokens=count)[0, len(tokens) :]
+    written = load_dense(file).generate(torch.tensor([tokens]), max_new_tokens=count)[0, len(tokens) :]
     return native_tokenizer(file).decode(written, skip_special_tokens=True)
 
 

@@ -6,6 +6,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+import lookatmyquant
+from lookatmyquant.formats.native import contents
+
 REFERENCE = Path(__file__).parents[1] / "reference"
 
 
@@ -74,3 +77,12 @@ def unblocked_sparsegpt(weight: Tensor, h: Tensor, sparsity: float = 0, n: int =
 def output_error(result: Tensor, weight: Tensor, inputs: Tensor) -> float:
     """As a share of the output's energy."""
     return ((inputs @ (result - weight).T).square().sum() / (inputs @ weight.T).square().sum()).item()
+
+
+def load_dense(path):
+    return lookatmyquant.load(path, dense=True)
+
+
+def native_tokenizer(path):
+    with contents(path) as weights:
+        return weights.source.tokenizer

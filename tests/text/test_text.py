@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from lookatmyquant.effort import SETTINGS, Effort
 from lookatmyquant.machine.resources import Machine
 from lookatmyquant.model.source import open_source
 from lookatmyquant.text import writing
+from lookatmyquant.text.builtin import builtin_windows
 from lookatmyquant.text.calibration import read_windows
 from lookatmyquant.text.scoring import scoring_windows
 from lookatmyquant.text.tokens import chat_tokens
@@ -124,3 +126,15 @@ def test_a_chat_template_that_fails_is_refused(source, tmp_path, monkeypatch, te
 def test_a_chat_does_not_depend_on_the_day(source, monkeypatch):
     monkeypatch.setattr(source.tokenizer, "chat_template", "{{ date_string or strftime_now('%d %b %Y') }}")
     assert source.tokenizer.decode(chat_tokens(source.tokenizer, CHAT)) == "01 Jan 2025"
+
+
+def test_extra_text_is_the_users_own_and_is_not_measured(source, tmp_path):
+    (path := tmp_path / "a.txt").write_text(" ".join(map(str, range(3000))), encoding="utf-8")
+    found = read_windows([path], source.tokenizer, replace(FAST, window=16, extra_windows=30), 0)
+    assert [len(x) for x in (found.fit, found.check, found.extra)] == [FAST.fit_windows, FAST.check_windows, 30]
+    assert len(torch.cat([found.fit, found.check, found.extra]).unique(dim=0)) == 100
+
+
+def test_built_in_chats_that_a_template_refuses_are_passed_over(source, monkeypatch):
+    monkeypatch.setattr(source.tokenizer, "chat_template", "{{ raise_exception('No.') }}")
+    assert builtin_windows(source, 20, 64, 0).shape == (20, 64)

@@ -10,8 +10,9 @@ from pathlib import Path
 import torch
 
 from ..building.layers import tokens_wanted
-from ..building.tuning import tuning_bytes
+from ..building.tuning import tuning_bytes, tuning_home
 from ..codes.matmul import linear
+from ..codes.rescaling import error_at
 from ..effort import Settings
 from ..machine.cache import cache_folder
 from ..machine.journal import bytes_kept
@@ -26,6 +27,7 @@ from ..progress import say
 PASS_SHARE = 0.6  # of the speed of one large product, that a pass through the model reaches
 WRITING_SHARE = 0.2
 ENCODED_A_SECOND = 8e6  # weights, on one thread
+SEARCHED_TOKENS = 50_000  # the search takes as long as building on this many more
 KEPT_A_SECOND = 1e9  # bytes written to the journal or read back, which is most of the time on a GPU
 ENCODING_BYTES = 400 * 2**20  # for one block of rows, or one batch's logits
 
@@ -36,6 +38,8 @@ class Needs:
     work: int  # bytes in the cache
     output: int = 0
     seconds: float = 0
+    tuning: int = 0  # the memory that tuning takes, if the file is coarse enough for it
+    tunable: bool = False  # whether there is that much
 
     def check(self, source: Source, machine: Machine, output: Path | None = None) -> None:
         machine.check_memory(self.memory)
@@ -46,6 +50,9 @@ class Needs:
     def announce(self) -> None:
         clock = timedelta(seconds=round(self.seconds))
         say(f"Estimate: {clock}, {gigabytes(self.memory)} of memory, {gigabytes(self.work + self.output)} of disk.")
+        if self.tuning > self.memory:
+            outcome = "which is free" if self.tunable else "so it will be left out"
+            say(f"Tuning needs {gigabytes(self.tuning)} of memory, {outcome}.")
 
 
 @dataclass(frozen=True)
@@ -95,7 +102,8 @@ def compiling_needs(
         built = factoring + passing
         if step == stack.head:
             vocabulary = source.config.vocab_size
-            measured += 2 * vocabulary * _width(source) + 6 * size * FEWEST_LOGIT_TOKENS * vocabulary
+            stored = 4 + 2 * (size == 2) if source.rewrite else 2  # a rewrite is computed in float32
+            measured += stored * vocabulary * _width(source) + 6 * size * FEWEST_LOGIT_TOKENS * vocabulary
         else:  # the weights as stored, and as placed for one model or two
             measured += (size + 2 * (size > 2)) * weights[step]
             built += (2 * size + 2 * (size > 2)) * weights[step]
@@ -110,12 +118,13 @@ def compiling_needs(
         measuring * tokens * state * (stack.head + 3),
         fitted * (8 * state + 2 * size * widest) + (file_bytes or 0) + checking.work,
     )
-    coarse = 2 * 2 ** (-8 * (file_bytes or 0) / source.parameters) >= settings.least_tuned
-    fits = sum(tuning_bytes(subject)) <= subject.machine.memory()
+    coarse = bool(tokens and file_bytes and error_at(8 * file_bytes / source.parameters) >= settings.least_tuned)
+    fits = tuning_home(subject) is not None
     tuned = min(tokens + extra, settings.window * settings.tuning_windows * settings.tuning_rounds) * coarse * fits
+    fitted += settings.search * measuring * SEARCHED_TOKENS
     seconds = compiling_seconds(subject, settings, (tokens, fitted, tuned), Rates.measured(subject.machine), writing)
     total = seconds[0] * measuring + seconds[1] * bool(file_bytes)
-    return Needs(max(*memory, checking.memory), work, file_bytes or 0, total)
+    return Needs(max(*memory, checking.memory), work, file_bytes or 0, total, coarse * sum(tuning_bytes(subject)), fits)
 
 
 def compiling_seconds(

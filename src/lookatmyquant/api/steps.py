@@ -37,8 +37,6 @@ from .needs import Needs, compiling_needs, scoring_needs
 from .parts import check_parts, plan_parts, with_parts, within_parts
 from .results import Built, Imatrix, Written
 
-NO_BUDGET = Budget.parse(bpw=4)  # what a rewrite is chosen for when only a profile is wanted
-
 
 def compile(
     model: PathLike,
@@ -69,8 +67,12 @@ def compile(
 
 def measure(model: PathLike, base: Path | None, method: Method, resources: Resources) -> Profile:
     with _opened(open_source(model, base=base), resources) as subject:
-        shapes = _possible(subject, method.rewrite, lambda _: None)
-        _, profile = _measure(subject, shapes, _text(shapes[-1], method), method, NO_BUDGET, ())
+        if method.rewrite:
+            check_rewritable(subject.source)
+        # Padding helps small files and hurts large ones, so without a budget the shapes stay as they are.
+        layout = subject.pieces.layout
+        usual = Budget.parse(size=max(layout.parameters // 2, layout.file_bytes(smallest_types(layout, ())) * 5 // 4))
+        _, profile = _measure(subject, [subject], _text(subject, method), method, usual, ())
     if base is None:
         return profile
     known = BaseId(path=str(base), fingerprint=base_fingerprint(base))
@@ -147,13 +149,16 @@ def _possible(subject: Subject, rewrite: bool, check: Callable[[Subject], None])
 
 def _text(subject: Subject, method: Method, output: Output | None = None, size: int | None = None) -> Windows | None:
     """Checks first that there is room to measure, and to build an `output` of that `size` afterwards."""
-    source, machine, (files, effort, seed, _) = subject.source.original, subject.machine, method
-    text, settings = calibration_text(source, files, effort, seed, machine) if files else None, SETTINGS[effort]
+    source, machine, (files, effort, seed, rewrite) = subject.source.original, subject.machine, method
+    chosen, settings = partial(calibration_text, source, files, effort, seed, machine, extra=True), SETTINGS[effort]
+    text = chosen() if files else None
+    if rewrite and not subject.source.rewrite:
+        subject = Subject.of(resized(source, *possible_widths(source.config)[0]), machine)
     tokens = text.fit.numel() + text.check.numel() if text else 0 if files is None else settings.tokens
     writing = files == [] and windows_at_once(source, settings.window, machine) > 0
     needs = compiling_needs(subject, settings, tokens, size, measuring=True, writing=writing)
     _checked(needs, subject, output).announce()
-    return text or calibration_text(source, files, effort, seed, machine)
+    return text or chosen()
 
 
 def _measure(

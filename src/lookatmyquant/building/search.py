@@ -1,14 +1,13 @@
 """Search around a plan: build it roughly, see what each class of pieces really costs, and plan again with that."""
 
-import math
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
+from ..codes.rescaling import unrepaired
 from ..effort import SETTINGS, Effort
 from ..formats.read import FileWeights, read_weights
 from ..formats.write import write_gguf
@@ -16,8 +15,10 @@ from ..machine.journal import scratch
 from ..measuring.subject import Subject
 from ..model.stored import Rows
 from ..planning import Calibration, Plan, Profile
+from ..planning import Tensor as Stored
 from ..progress import say
 from ..score.kl import summary
+from .adjustable import adjustable_pieces
 from .gguf import check_gguf, checking
 from .layers import Builder
 
@@ -40,34 +41,46 @@ def searched(subject: Subject, profile: Profile, make_plan: Callable[[Profile], 
     """The better of two plans, by their rough builds, which are written to `path`."""
     assert profile.calibration
     plan, calibration, source = make_plan(profile), _thinned(profile.calibration), subject.source
-    damages = {n: next(o.damage for o in profile.options[n] if o.program == kind) for n, kind in plan.pieces.items()}
-    classes: dict[str, list[Any]] = {}
+    classes: dict[str, list[Stored]] = {}  # pieces that are cut from one parameter go together
     for piece in profile.layout.pieces:
-        classes.setdefault(re.sub(r"^blk\.\d+\.", "", piece.name), []).append(piece)
+        classes.setdefault(re.sub(r"\.\d+\.", ".", piece.sources[0]), []).append(piece)
+
+    def untuned(plan: Plan) -> dict[str, float]:
+        """The damages that a rough build should show."""
+        damages, repair = _damages(profile, plan), SETTINGS[profile.effort].repair
+        for piece in adjustable_pieces(subject, plan.pieces):
+            damages[piece.name] /= unrepaired(plan.pieces[piece.name], repair)
+        return damages
+
+    def built(plan: Plan) -> float:
+        """Its KL, less what tuning would take off."""
+        with scratch() as journal:
+            builder = Builder(subject, plan.pieces, calibration, SETTINGS[Effort.fast], journal)
+            write_gguf(path, source, plan.pieces, builder.encoded())
+        left = sum(_damages(profile, plan).values()) / (sum(untuned(plan).values()) or 1)
+        return left * check_gguf(scorer, path, source).kl
+
     with checking(source, subject.machine, calibration) as scorer:
-
-        def built(plan: Plan) -> float:
-            with scratch() as journal:
-                builder = Builder(subject, plan.pieces, calibration, SETTINGS[Effort.fast], journal)
-                write_gguf(path, source, plan.pieces, builder.encoded())
-            return check_gguf(scorer, path, source).kl
-
-        first, surprises = built(plan), {}
+        first, expected, surprises = built(plan), untuned(plan), dict.fromkeys(plan.pieces, 1.0)
         for pieces in classes.values():
             partly = Partly(read_weights(path, source), {name for piece in pieces for name in piece.sources})
-            real, predicted = summary(scorer.compare(partly)["check"]).kl, sum(damages[p.name] for p in pieces)
+            real, predicted = summary(scorer.compare(partly)["check"]).kl, sum(expected[p.name] for p in pieces)
             if real > 0 and predicted > 0:
                 surprises |= {piece.name: real / predicted for piece in pieces}
-        other = make_plan(_corrected(profile, surprises, damages))
+        other = make_plan(_corrected(profile, plan, surprises))
         second = first if other.pieces == plan.pieces else built(other)
-    say(f"Roughly built, the plan measures KL {first:.4g}, and the corrected plan {second:.4g}.")
+    say(f"Rough builds give KL {first:.4g} for the plan, and {second:.4g} for the corrected plan.")
     return other if second < first else plan
 
 
-def _corrected(profile: Profile, surprises: dict[str, float], damages: dict[str, float]) -> Profile:
+def _damages(profile: Profile, plan: Plan) -> dict[str, float]:
+    return {n: next(o.damage for o in profile.options[n] if o.program == kind) for n, kind in plan.pieces.items()}
+
+
+def _corrected(profile: Profile, plan: Plan, surprises: dict[str, float]) -> Profile:
     """Classes are weighed against each other. The plan's total stays: a rough build is worse than the final one."""
-    factors = {name: surprises.get(name, 1) ** TRUST for name in damages}
-    usual = math.fsum(factors[name] * damage for name, damage in damages.items()) / (sum(damages.values()) or 1) or 1
+    factors, damages = {name: surprise**TRUST for name, surprise in surprises.items()}, _damages(profile, plan)
+    usual = sum(factors[name] * damage for name, damage in damages.items()) / (sum(damages.values()) or 1) or 1
     options = {
         name: tuple(option.model_copy(update={"damage": option.damage * factors[name] / usual}) for option in menu)
         for name, menu in profile.options.items()

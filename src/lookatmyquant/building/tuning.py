@@ -39,10 +39,8 @@ def tune(
     """Change the file at `path`, whose score is `best`, for as long as `check` finds it closer."""
     if mean_error(subject, types) < settings.least_tuned:
         return best
-    machine, (weights, working) = subject.machine, tuning_bytes(subject)
-    home = machine.device if weights + working <= machine.device_memory() else CPU
-    if working > machine.device_memory() or working + weights * (home == CPU) > machine.memory():
-        say(f"The file is not tuned, as that needs {gigabytes(weights + working)} of memory.")
+    if not (home := tuning_home(subject)):
+        say(f"The file is not tuned, as that needs {gigabytes(sum(tuning_bytes(subject)))} of memory.")
         return best
     kinds = [list(torch.from_numpy(windows)) for windows in (calibration.extra, calibration.fit) if windows is not None]
     batches = batched(torch.stack(mixed(kinds)[: settings.tuning_rounds * settings.tuning_windows]))
@@ -65,12 +63,22 @@ def mean_error(subject: Subject, types: Mapping[str, str]) -> float:
     return sum(size * relative_error(types[name]) for name, size in sizes.items()) / max(1, sum(sizes.values()))
 
 
+def tuning_home(subject: Subject) -> torch.device | None:
+    """Where the decoded layers can wait, if anywhere."""
+    machine, (layers, working) = subject.machine, tuning_bytes(subject)
+    if working > min(machine.memory(), machine.device_memory()):
+        return None
+    if layers + working <= machine.device_memory():
+        return machine.device
+    return CPU if layers + working <= machine.memory() else None
+
+
 def tuning_bytes(subject: Subject) -> tuple[int, int]:
     """Of the decoded layers, and of all else: two heads, one layer with its gradients, the changes and a batch."""
     source, stack, size = subject.source, subject.stack, subject.stack.dtype.itemsize
     layers = [sum(math.prod(source.shapes[name]) for name in stack.names(step)) for step in range(stack.head)]
     vocabulary, width = source.shapes[source.table]
-    heads = (6 + size) * vocabulary * width + 24 * vocabulary * 2 * FEWEST_LOGIT_TOKENS
+    heads = (8 + size) * vocabulary * width + 24 * vocabulary * 2 * FEWEST_LOGIT_TOKENS
     batch = size * BATCH_TOKENS * width * (stack.head + 100)
     return size * sum(layers), PROGRAM_BYTES + heads + (8 + 2 * size) * max(layers) + sum(layers) // 2 + batch
 

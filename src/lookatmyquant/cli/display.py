@@ -27,7 +27,7 @@ def printable(text: str) -> str:
 def show(result: BaseModel, output: str | None, as_json: bool) -> None:
     if as_json:
         # Profiles and plans are on disk; their bulk would bury the summary.
-        fields = result.model_dump(mode="json", exclude={"calibration", "layout", "options"})
+        fields = result.model_dump(mode="json", exclude={"calibration", "layout", "options", "rewrite"})
         fields = json.loads(json.dumps(fields), parse_constant=lambda _: None)  # JSON has no NaN or infinity
         print(json.dumps({"path": output} | fields if output else fields))
         return

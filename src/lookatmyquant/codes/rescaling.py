@@ -15,10 +15,19 @@ SCALE_WORDS = {
 NIBBLES = np.arange(0, 16, 4, dtype=np.uint16)
 
 
+def error_at(bits: float) -> float:
+    """Roughly how far values of this many bits are from the weights, over their size."""
+    return 2 * 2**-bits
+
+
 def relative_error(kind: str) -> float:
-    """Roughly how far a type's values are from the weights, over their size."""
     weights, size = GGML_QUANT_SIZES[GGMLQuantizationType[kind]]
-    return 2 * 2 ** (-8 * size / weights)
+    return error_at(8 * size / weights)
+
+
+def unrepaired(kind: str, repair: float) -> float:
+    """The share of a type's damage that is left once its scales are tuned. See `Settings.repair`."""
+    return 1 - repair * relative_error(kind) * (kind in SCALE_WORDS)
 
 
 def get_scales(kind: str, packed: np.ndarray) -> np.ndarray:

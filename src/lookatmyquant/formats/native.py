@@ -1,7 +1,6 @@
 """Native files: safetensors that hold a model's packed nodes, config and tokenizer, and nothing that is ever run."""
 
 import math
-import os
 import tempfile
 import zlib
 from collections.abc import Collection, Iterable, Iterator
@@ -14,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel, PreTrainedTokenizerFast
+from transformers import PreTrainedModel
 
 from ..codes.bounds import is_finite
 from ..codes.float_formats import WideFloat
@@ -76,12 +75,6 @@ def native_weights(path: Path, device: torch.device) -> tuple[NativeWeights, Sta
     return weights, stack
 
 
-def load_native(path: str | os.PathLike[str]) -> PreTrainedModel:
-    """The model in float32, with every matrix decoded."""
-    with contents(Path(path)) as weights:
-        return model_of(weights)
-
-
 def model_of(weights: NativeWeights, but: Collection[str] = ()) -> PreTrainedModel:
     """In float32. The parameters in `but` are left as zeros that take no memory."""
     source = weights.source
@@ -93,11 +86,6 @@ def model_of(weights: NativeWeights, but: Collection[str] = ()) -> PreTrainedMod
         install(model, state)
     model.generation_config = source.generation_config() or model.generation_config
     return model.eval()
-
-
-def native_tokenizer(path: str | os.PathLike[str]) -> PreTrainedTokenizerFast:
-    with contents(Path(path)) as weights:
-        return weights.source.tokenizer
 
 
 def check_vocabulary(path: Path, source: Source) -> None:

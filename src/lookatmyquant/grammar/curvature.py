@@ -72,7 +72,7 @@ def damped(h: Tensor, damping: float, order: Tensor | None = None) -> Tensor:
     The size is a median, because a few columns can be thousands of times larger than the rest.
     """
     result, sizes = h.clone() if order is None else h[order[:, None], order], h.diagonal()
-    typical = sizes.median().clamp(min=1e-4 * sizes.mean()) or 1
+    typical = sizes[sizes > 0].median().clamp(min=1e-4 * sizes.mean()).nan_to_num(1)
     result.diagonal().add_(damping * (typical + OWN_SHARE * result.diagonal()))
     return result
 

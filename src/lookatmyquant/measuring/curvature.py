@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..codes.rescaling import SCALE_WORDS, relative_error
+from ..codes.rescaling import unrepaired
 from ..effort import Settings
 from ..grammar.curvature import Curvature, with_lookup
 from ..machine.heap import release_memory
@@ -152,7 +152,7 @@ class Measurer:
         share = self.settings.refinement * found.left.get(piece, 1)
         if not ENTRY < found.step < self.stack.head:
             return share
-        return share * UNREPAIRED * (1 - self.settings.repair * relative_error(program) * (program in SCALE_WORDS))
+        return share * UNREPAIRED * unrepaired(program, self.settings.repair)
 
     def _summary(self) -> tuple[Damages, Calibration]:
         damages: Damages = defaultdict(lambda: defaultdict(float))

@@ -44,7 +44,8 @@ def best_rewrite(
         profile = measure_profile(candidate, sample, Effort.fast, seed)
         try:
             plan = make_plan(profile, budget, pins)
-        except InputError:  # it cannot meet the budget
+        except InputError as error:
+            say(f"With {_named(candidate)}: {error}")
             return math.inf
         say(f"With {_named(candidate)}: {plan.bytes:,} bytes, and a first estimate of KL {plan.predicted_kl:.4g}.")
         # A bit more for each weight divides KL by about four.

@@ -19,7 +19,7 @@ from ..errors import InputError
 from ..planning import Rewrite
 from .config import parameter_shapes, skeleton
 from .source import HEAD, Source
-from .stored import Rows
+from .stored import Rows, indices, row_blocks
 
 REWRITABLE = ("llama", "mistral", "qwen2", "qwen3")
 BLOCK = 256  # the most weights in one block of any type
@@ -92,16 +92,21 @@ class Equivalent(Source):
         return torch.float32
 
     def tensor(self, name: str, rows: Rows = None) -> Tensor:
-        if name == HEAD and HEAD in self.shapes:
-            return (self.original.tensor(name, rows) * self._scales(HEAD))[:, self._order]
         if name in (HEAD, self.table):
-            return self.original.tensor(name, rows)[:, self._order] * self._shares
+            return self._of_tokens(name, torch.from_numpy(indices(self.config.vocab_size, rows)))
         values = self.original.tensor(name).float()
         if name.startswith("model.layers."):
             values = self._in_layer(name, values)
         else:
             values = self._gain(values, HEAD) if HEAD in self.shapes else values[self._order] * self._thinning**0.5
         return values if rows is None else values[rows]
+
+    def _of_tokens(self, name: str, rows: Tensor) -> Tensor:
+        factors = self._scales(HEAD)[self._order] if name == HEAD and HEAD in self.shapes else self._shares
+        values = torch.empty(len(rows), len(factors))
+        for part in row_blocks(values.shape):
+            values[part] = self.original.tensor(name, rows[part])[:, self._order] * factors
+        return values
 
     def _in_layer(self, name: str, values: Tensor) -> Tensor:
         layer, _, part = name.removeprefix("model.layers.").rpartition(".")[0].partition(".")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from torch import Tensor
 
+from ..errors import InputError
 from ..model.source import Source
 from .calibration import document_tokens, read_documents
 from .tokens import cut_windows, mixed, window_length
@@ -33,4 +34,8 @@ def _documents(source: Source, seed: int | None) -> Iterator[list[int]]:
     ends = [len(kind) // 2 if seed is not None and kind[0][0].stem == "languages" else len(kind) for kind in kinds]
     first = mixed([kind[:end] for kind, end in zip(kinds, ends, strict=True)])
     last = (item for kind, end in zip(kinds, ends, strict=True) for item in kind[end:])
-    return (document_tokens(source.tokenizer, document, path) for path, document in (*first, *last))
+    for path, document in (*first, *last):
+        try:
+            yield document_tokens(source.tokenizer, document, path)
+        except InputError:  # the user cannot correct our chats to suit a strict template, and the rest is text enough
+            continue

@@ -23,12 +23,12 @@ OWN, BUILT_IN = "written by the model", "built in"
 
 
 def calibration_text(
-    source: Source, files: Sequence[Path] | None, effort: Effort, seed: int, machine: Machine
+    source: Source, files: Sequence[Path] | None, effort: Effort, seed: int, machine: Machine, extra: bool = False
 ) -> Windows | None:
     """Windows of `files`; of default text if there are no files; none if `files` is None."""
     if files is None:
         return None
-    settings = SETTINGS[effort]
+    settings = SETTINGS[effort] if extra else replace(SETTINGS[effort], extra_windows=0)
     length, count = window_length(source, settings.window), settings.fit_windows + settings.check_windows
     if files:
         return read_windows(files, source.tokenizer, replace(settings, window=length), seed)
@@ -47,8 +47,8 @@ def calibration_text(
     text, used = split_windows(origin, tokens, settings), len(tokens) if origin == BUILT_IN else 0
     if not settings.extra_windows:
         return text
-    extra = builtin_windows(source, used + settings.extra_windows, length, seed)[used:]
-    return replace(text, extra=extra if len(extra) else None)
+    more = builtin_windows(source, used + settings.extra_windows, length, seed)[used:]
+    return replace(text, extra=more if len(more) else None)
 
 
 def scoring_text(source: Source, count: int, length: int, seed: int, machine: Machine) -> dict[str, Tensor]:
