@@ -199,7 +199,7 @@ def _title(process):
 )
 def test_on_a_pretend_gpu_the_products_run_there(family, settings, tmp_path, text, monkeypatch):
     few = replace(SETTINGS[Effort.default], fit_windows=36, check_windows=8, window=32, sample_rows=16, tries=8)
-    monkeypatch.setitem(SETTINGS, Effort.max, few)
+    monkeypatch.setitem(SETTINGS, Effort.max, replace(few, extra_windows=4, tuning_windows=8, least_tuned=0))
     model, files = save_family(tmp_path / "model", family, **settings), None if family == "llama" else text
     with PretendGpu().install(monkeypatch) as gpu:
         built = lookatmyquant.compile(model, tmp_path / "a.gguf", bpw=5.8, calibration=files, effort="max")
@@ -208,9 +208,11 @@ def test_on_a_pretend_gpu_the_products_run_there(family, settings, tmp_path, tex
 
 
 @pytest.mark.skipif(not (torch.cuda.is_available() or torch.backends.mps.is_available()), reason="needs a GPU")
-@pytest.mark.parametrize("family", ["llama", "gemma4", "qwen3_5_moe"])
-def test_a_real_gpu_gives_as_good_a_file(family, tmp_path, text):
-    model, options = save_family(tmp_path / "model", family), {"bpw": 5.8, "calibration": text}
+@pytest.mark.parametrize(
+    ("family", "more"), [("llama", {"effort": "max", "rewrite": True}), ("gemma4", {}), ("qwen3_5_moe", {"bpw": 4.8})]
+)
+def test_a_real_gpu_gives_as_good_a_file(family, more, tmp_path, text):
+    model, options = save_family(tmp_path / "model", family), {"bpw": 4, "calibration": text} | more
     files = [lookatmyquant.compile(model, tmp_path / f"{d}.gguf", device=d, **options).path for d in ("cpu", "auto")]
     plain, built = lookatmyquant.eval(model, files, windows=2).files
     assert built.kl == pytest.approx(plain.kl, rel=0.2)

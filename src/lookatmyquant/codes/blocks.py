@@ -61,13 +61,21 @@ class BlockCode:
         return fields
 
     def improve(self, fields: Fields, slopes: Tensor, h: Tensor) -> Tensor:
-        """One pass of coordinate descent, which changes `levels` in place. Returns how far each value moved.
+        """One pass of coordinate descent, which changes `fields` in place. Returns how far each value moved.
 
         The cost is eᵀ·h·e, and `slopes` is h·e for each row's present error e, [columns, rows]. It is overwritten.
         """
+        # Only a group's own float16 is fine enough to gain by moving: integer multiples and powers of two are not.
+        rescalable = self.group == self.block and not self.shape.floating
+        before = slopes.clone() if rescalable else slopes[:0]
         arrays = slopes.numpy(), floats(h), self.shape, floats(self._per_group(fields, "scale"))
         in_parallel(improve_blocks, -(-slopes.shape[1] // LANES), *arrays, fields["levels"].numpy())
-        return slopes
+        moves = slopes
+        for i in range(len(before) // self.block):
+            block = slice(i * self.block, (i + 1) * self.block)
+            own = {name: x[block] if name == "levels" else x[i] for name, x in fields.items()}
+            moves[block] += _rescale(own, before[block] - h[block] @ moves, h[block, block])
+        return moves
 
     def decode(self, fields: Fields) -> Tensor:
         values = fields["levels"].float().unflatten(0, (-1, self.group)).mul_(self._per_group(fields, "scale")[:, None])
@@ -84,6 +92,24 @@ class BlockCode:
         if name + "s" in fields:
             value = value.repeat_interleave(self.block // self.group, 0) * fields[name + "s"]
         return value
+
+
+def _rescale(block: Fields, slopes: Tensor, h: Tensor) -> Tensor:
+    """Give one block of each row its least-squares scale and offset, in place. Returns how far each value moved."""
+    levels, ones = block["levels"].float(), h.sum(1, keepdim=True)
+    # With an offset, the scale acts on what a constant cannot explain.
+    mean = (ones * levels).sum(0) / ones.sum() if "offset" in block else 0
+    centred = levels - mean
+    step = ((centred * slopes).sum(0) / (centred * (h @ centred)).sum(0)).nan_to_num(0, 0, 0)
+    new = {"scale": (block["scale"] + step).half()}
+    moves = levels * (step := new["scale"].float() - block["scale"])
+    if "offset" in block:
+        new["offset"] = (block["offset"] + slopes.sum(0) / ones.sum() - step * mean).half()
+        moves += new["offset"].float() - block["offset"]
+    better = (moves * (2 * slopes - h @ moves)).sum(0) > 0  # rounding to float16 can spoil it
+    for name, value in new.items():
+        block[name].copy_(value.where(better, block[name]))
+    return moves.where(better, 0)
 
 
 def laid_out(layout: Layout, fields: Fields, blocks: int) -> np.ndarray:
