@@ -45,10 +45,10 @@ SETTINGS = {
         tries=96,
         descents=1,
         refinement=0.91,
-        extra_windows=104,
+        extra_windows=208,
         tuning_rounds=1,
         tuning_windows=104,
-        least_tuned=0.06,
+        least_tuned=0.09,
         repair=0.45,
     ),
     Effort.max: Settings(

@@ -208,6 +208,19 @@ def test_descent_ends_where_no_single_level_can_improve(name):
         assert (2 * move * slopes <= 1.001 * move**2 * h.diagonal()[:, None] + 1e-6).all()
 
 
+@pytest.mark.parametrize("name", ["Q4_1", "Q4_0"])
+def test_descent_ends_at_the_least_squares_scales(name):
+    weight, h = problem(rows=4, columns=96)
+    code, h = GGML[name], damped(h, 0.03)
+    fields = code.settle(weight.T, None)
+    descend(fields, code, weight.T, h, h.diagonal(), 30)
+    blocks, root = torch.eye(3).repeat_interleave(32, 0), torch.linalg.cholesky(h).T
+    for row, levels, values in zip(weight, fields["levels"].T, code.decode(fields).T, strict=True):
+        basis = torch.hstack([blocks * levels[:, None], blocks][: 1 + code.shape.offset])
+        best = basis @ torch.linalg.lstsq(root @ basis, root @ row).solution
+        assert cost(values - row, h) < 1.005 * cost(best - row, h)
+
+
 @pytest.mark.parametrize("order", ["order()", "order(keep=[256, 32])", "order(keep=[256, 32, 16, 4])"])
 @pytest.mark.parametrize("rounding", ["{}", "sweep({})"])
 def test_a_grid_type_works_in_any_order(order, rounding):

@@ -35,7 +35,7 @@ from .replay import Arrival, Memo, Replay, summed
 Placed = tuple[Piece, Any, Encoded]  # with the index of its rows in the piece's matrix
 
 
-TOKENS_A_COLUMN = 8  # with fewer, H fits its own tokens noticeably better than other text
+TOKENS_A_COLUMN = 32  # with fewer, H and the cross term fit their own tokens noticeably better than other text
 
 
 def tokens_wanted(pieces: Pieces) -> int:

@@ -1,6 +1,7 @@
 """The device, memory and workers that one verb may use."""
 
 import shutil
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
@@ -84,20 +85,14 @@ def open_machine(device: str, max_memory: int | None, ray: str | None) -> Iterat
         raise InputError(f"This PyTorch finds no {device} device. Install a build that has it, or give --device cpu.")
     chosen = torch.device(device)
     if device == "cuda":
-        _start(chosen)
+        # torch loads its solvers on first use, and fails if two threads get there together.
+        torch.linalg.cholesky(torch.ones(1, 1, device=chosen))
+        warnings.filterwarnings("ignore", ".*there was no current CUDA context")  # it gives each new thread one itself
     with ray_map(ray, chosen) if ray else nullcontext() as cluster:
         try:
             yield Machine(chosen, max_memory, cluster)
         except torch.OutOfMemoryError as error:
             raise InputError("The GPU ran out of memory. Free some and run again, or give --device cpu.") from error
-
-
-@torch.enable_grad()
-def _start(device: torch.device) -> None:
-    """torch fails if two threads first need its solvers together, and warns if autograd begins with a product."""
-    one = torch.ones(1, 1, device=device, requires_grad=True)
-    torch.linalg.cholesky(one.detach())
-    torch.autograd.grad(one.exp(), one)
 
 
 def fastest_dtype(device: torch.device = CPU) -> torch.dtype:
