@@ -23,7 +23,7 @@ from lookatmyquant.machine.resources import fastest_dtype
 
 @torch.inference_mode()
 def forward_seconds(name: str) -> float:
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=fastest_dtype())
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=fastest_dtype(), use_kernels=False)
     windows = torch.randint(model.config.vocab_size, (64, 512))
 
     def seconds(tokens: torch.Tensor, batch: int) -> float:

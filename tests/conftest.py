@@ -2,6 +2,7 @@ import os
 import shutil
 import subprocess
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -47,3 +48,13 @@ def tiny_profile(tiny_model):
     import lookatmyquant
 
     return lookatmyquant.measure(tiny_model, effort="fast")
+
+
+@pytest.fixture
+def little_text(tmp_path_factory, monkeypatch):
+    """`--effort fast` on a sixth of its text, with a cache of its own."""
+    from lookatmyquant.effort import SETTINGS, Effort
+
+    few = replace(SETTINGS[Effort.fast], window=64, fit_windows=16, check_windows=6, sample_rows=32, tries=8)
+    monkeypatch.setitem(SETTINGS, Effort.fast, few)
+    monkeypatch.setenv("LAMQ_CACHE", str(tmp_path_factory.mktemp("cache")))

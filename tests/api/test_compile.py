@@ -38,7 +38,7 @@ def test_the_file_beats_stock_at_its_size_and_runs_in_llama_cpp(llama_cpp, tmp_p
     assert (p.exp() * (p - logits.log_softmax(-1))).sum(-1).mean() < built.measured_kl / 10
 
 
-def test_one_seed_gives_one_file_by_either_route(tiny_model, tmp_path, monkeypatch):
+def test_one_seed_gives_one_file_by_either_route(tiny_model, little_text, tmp_path, monkeypatch):
     def fresh_cache(name):
         monkeypatch.setenv("LAMQ_CACHE", str(tmp_path / name))
 

@@ -2,7 +2,7 @@ import re
 from pathlib import Path
 
 
-def test_the_python_example_runs(tiny_model, tmp_path, monkeypatch):
+def test_the_python_example_runs(tiny_model, little_text, tmp_path, monkeypatch):
     page = (Path(__file__).parents[2] / "docs/commands.md").read_text(encoding="utf-8")
     [example] = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     monkeypatch.chdir(tmp_path)

@@ -20,7 +20,7 @@ def test_llama_cpp_and_the_scorer_agree_on_a_compiled_file(family, llama_cpp, tm
     assert ours == pytest.approx(theirs, rel=0.1)
 
 
-def test_the_per_layer_table_is_weighed_against_the_matrices(llama_cpp, tmp_path):
+def test_the_per_layer_table_is_weighed_against_the_matrices(llama_cpp, little_text, tmp_path):
     """With Gemma 4 E2B's proportions: nearly half of the weights are in that table, and a twelfth in the other."""
     model, stock = save_family(tmp_path / "model", "gemma4", vocab_size=3584), tmp_path / "stock.gguf"
     ours = lookatmyquant.compile(model, tmp_path / "ours.gguf", like="Q4_K_M", effort="fast")

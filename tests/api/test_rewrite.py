@@ -1,4 +1,3 @@
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,7 +8,6 @@ from support.tiny import edit_json
 
 import lookatmyquant
 from lookatmyquant import InputError
-from lookatmyquant.effort import SETTINGS, Effort
 from lookatmyquant.formats.write import convert
 from lookatmyquant.model.equivalent import Equivalent, possible_widths, stage_widths
 from lookatmyquant.model.source import open_source
@@ -20,9 +18,7 @@ KEY = "lookatmyquant.rewrites"
 
 
 @pytest.fixture(autouse=True)
-def quick(monkeypatch):
-    few = replace(SETTINGS[Effort.fast], window=64, fit_windows=16, check_windows=6, sample_rows=32, tries=8)
-    monkeypatch.setitem(SETTINGS, Effort.fast, few)
+def quick(little_text, monkeypatch):
     monkeypatch.setattr("lookatmyquant.planning.layout.GGUF_MENU", ("Q3_K", "Q4_0", "Q5_0", "Q8_0"))
 
 

@@ -279,3 +279,7 @@ def test_the_hubs_refusals_say_what_to_do(status, code, cause, snapshot, monkeyp
         open_source("owner/absent")
     with pytest.raises(InputError, match=cause):
         cached.tensor(QUERY)
+
+
+def test_a_loaded_model_asks_the_hub_for_no_kernels(tiny_model):
+    assert not open_source(tiny_model).load(torch.float32).use_kernels
