@@ -1,4 +1,3 @@
-
 import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
