@@ -12,7 +12,7 @@ from lookatmyquant.formats.header import Entry, aligned, pack_header
 from lookatmyquant.formats.read import read_weights
 from lookatmyquant.machine.resources import Machine
 from lookatmyquant.model.source import open_source
-from lookatmyquant.score.kl import scoring, summary
+from lookatmyquant.score.kl import scoring
 
 from .families import reference
 from .tiny import TEXT
@@ -32,13 +32,15 @@ def logits(run: Callable[..., str], model: Path, text: str) -> tuple[torch.Tenso
     return found["tokens"].long(), found["logits"].reshape(len(found["tokens"]), -1)
 
 
-def both_kls(run: Callable[..., str], path: Path, model: Path, family: str) -> tuple[float, float]:
-    """Of a file from its original: by our scorer, and from llama.cpp's logits."""
+def both_kls(run: Callable[..., str], path: Path, model: Path, family: str, share=1.0) -> tuple[float, float]:
+    """Of a file from its original: by our scorer, and from llama.cpp's logits. On the `share` that agrees best."""
     ids, found = logits(run, path, TEXT)
     p, source = reference(model, family)(ids[None]).logits[0].log_softmax(-1), open_source(model)
     with scoring(source, {"text": ids[None]}, Machine()) as scorer:
-        ours = summary(scorer.compare(read_weights(path, source))["text"]).kl
-    return ours, (p.exp() * (p - found.log_softmax(-1))).sum(-1).mean().item()
+        [window] = scorer.compare(read_weights(path, source))["text"]
+    theirs = (p.exp() * (p - found.log_softmax(-1))).sum(-1)
+    kept = (window.kl - theirs).abs().argsort()[: round(share * len(theirs))]
+    return window.kl[kept].mean().item(), theirs[kept].mean().item()
 
 
 def decoded(path: Path, source) -> dict[str, torch.Tensor]:

@@ -68,7 +68,7 @@ class Adjustable:
         """Make the file hold these changes, in place of any earlier ones."""
         with self._path.open("r+b") as file:
             for name, scales in self._scales.items():
-                factors = 1 + changes[name].numpy(force=True)[:, None]
+                factors = 1 + changes[name].cpu().numpy()[:, None]
                 set_scales(self._types[name], packed := self._bytes(name), scales * factors)
                 file.seek(self.file.file.start(name))
                 file.write(packed.data)
@@ -86,7 +86,7 @@ class Adjustable:
 
     def _gain(self, name: str, changes: Changes) -> Tensor:
         slot, gain = self._gains[name]
-        change, gain = changes[slot.name].view_as(gain), gain.to(self._stack.device)
+        change, gain = changes[slot.name].view(gain.shape), gain.to(self._stack.device)
         return gain + (gain + (slot.change.shift if slot.change else 0)) * change
 
     def _matrix(self, weight: Tensor, pieces: list[Piece], changes: Changes) -> Tensor:
