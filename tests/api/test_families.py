@@ -16,7 +16,7 @@ def test_llama_cpp_and_the_scorer_agree_on_a_compiled_file(family, llama_cpp, tm
     built = lookatmyquant.compile(model, path, like="Q4_K_M", calibration=text, effort="fast")
     assert 1 / 3 < built.measured_kl / built.predicted_kl < 3  # a changed choice of expert is beyond curvature
 
-    # llama.cpp rounds activations, which sends a few tokens to another expert. Each of those can outweigh fifty others.
+    # llama.cpp rounds activations, which can send a token to another expert. One such outweighs fifty others.
     ours, theirs = oracle.both_kls(llama_cpp, path, model, family, share=0.99 if "moe" in family else 1)
     assert ours == pytest.approx(theirs, rel=0.1)
 
