@@ -86,7 +86,13 @@ def scoring_needs(source: Source, stack: Stack, tokens: int) -> Needs:
 
 
 def compiling_needs(
-    subject: Subject, settings: Settings, tokens: int, file_bytes: int | None, measuring: bool, writing: bool = False
+    subject: Subject,
+    settings: Settings,
+    tokens: int,
+    file_bytes: int | None,
+    measuring: bool,
+    writing: bool = False,
+    rewriting: bool = False,
 ) -> Needs:
     """For measuring, for building a file of `file_bytes`, or for both. `tokens` is all the calibration text."""
     source, stack, size = subject.source, subject.stack, subject.stack.dtype.itemsize
@@ -102,7 +108,7 @@ def compiling_needs(
         built = factoring + passing
         if step == stack.head:
             vocabulary = source.config.vocab_size
-            stored = 4 + 2 * (size == 2) if source.rewrite else 2  # a rewrite is computed in float32
+            stored = 4 + 2 * (size == 2) if rewriting or source.rewrite else 2  # a rewrite is computed in float32
             measured += stored * vocabulary * _width(source) + 6 * size * FEWEST_LOGIT_TOKENS * vocabulary
         else:  # the weights as stored, and as placed for one model or two
             measured += (size + 2 * (size > 2)) * weights[step]
@@ -161,4 +167,4 @@ def _width(source: Source) -> int:
 
 def _step_weights(source: Source, stack: Stack) -> dict[int, int]:
     """Without the tables and the head."""
-    return {step: sum(math.prod(source.shapes[n]) for n in stack.names(step)) for step in range(ENTRY, stack.head)}
+    return {step: stack.size(step, source.shapes) for step in range(ENTRY, stack.head)}

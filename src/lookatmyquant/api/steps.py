@@ -152,11 +152,10 @@ def _text(subject: Subject, method: Method, output: Output | None = None, size: 
     source, machine, (files, effort, seed, rewrite) = subject.source.original, subject.machine, method
     chosen, settings = partial(calibration_text, source, files, effort, seed, machine, extra=True), SETTINGS[effort]
     text = chosen() if files else None
-    if rewrite and not subject.source.rewrite:
-        subject = Subject.of(resized(source, *possible_widths(source.config)[0]), machine)
+
     tokens = text.fit.numel() + text.check.numel() if text else 0 if files is None else settings.tokens
     writing = files == [] and windows_at_once(source, settings.window, machine) > 0
-    needs = compiling_needs(subject, settings, tokens, size, measuring=True, writing=writing)
+    needs = compiling_needs(subject, settings, tokens, size, measuring=True, writing=writing, rewriting=rewrite)
     _checked(needs, subject, output).announce()
     return text or chosen()
 

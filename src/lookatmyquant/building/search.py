@@ -62,8 +62,9 @@ def searched(subject: Subject, profile: Profile, make_plan: Callable[[Profile], 
 
     with checking(source, subject.machine, calibration) as scorer:
         first, expected, surprises = built(plan), untuned(plan), dict.fromkeys(plan.pieces, 1.0)
+        file = read_weights(path, source)
         for pieces in classes.values():
-            partly = Partly(read_weights(path, source), {name for piece in pieces for name in piece.sources})
+            partly = Partly(file, {name for piece in pieces for name in piece.sources})
             real, predicted = summary(scorer.compare(partly)["check"]).kl, sum(expected[p.name] for p in pieces)
             if real > 0 and predicted > 0:
                 surprises |= {piece.name: real / predicted for piece in pieces}

@@ -76,7 +76,7 @@ def tuning_home(subject: Subject) -> torch.device | None:
 def tuning_bytes(subject: Subject) -> tuple[int, int]:
     """Of the decoded layers, and of all else: two heads, one layer with its gradients, the changes and a batch."""
     source, stack, size = subject.source, subject.stack, subject.stack.dtype.itemsize
-    layers = [sum(math.prod(source.shapes[name]) for name in stack.names(step)) for step in range(stack.head)]
+    layers = [stack.size(step, source.shapes) for step in range(stack.head)]
     vocabulary, width = source.shapes[source.table]
     heads = (8 + size) * vocabulary * width + 24 * vocabulary * 2 * FEWEST_LOGIT_TOKENS
     batch = size * BATCH_TOKENS * width * (stack.head + 100)
@@ -112,10 +112,10 @@ class Tuner:
             for name, gradient in self.gradients(i).items():
                 squares = self._squares[name].lerp_(gradient.square(), 1 - MEMORY)
                 step = (gradient / (squares / (1 - MEMORY ** (i + 1))).sqrt()).nan_to_num(0, 0, 0)
-                self._changes[name] = self._changes[name].detach() - rate * share * self._errors[name] * step
+                self._changes[name] = self._changes[name] - rate * share * self._errors[name] * step
             journal.put(f"tuned{i}", 0, (self._changes, self._squares))
             journal.finish(f"tuned{i}", drop=[f"tuned{i - 1}"] if place else [])
-        return {name: change.detach() for name, change in self._changes.items()}
+        return dict(self._changes)
 
     def gradients(self, i: int) -> Changes:
         """Of batch `i`'s KL. Each layer is run again on the way back, so only its input waits in memory."""

@@ -122,7 +122,6 @@ class Measurer:
 
     def _findings(self, found: _Gathered) -> dict[str, Any]:
         pieces, trials, menus, lookup = self.pieces, found.trials, dict(found.menus), 0.0
-
         if pieces.tied and found.step == self.stack.head:  # its H is not whole until its lookups have been seen
             self.journal.put("head", 0, (tuple(trials.pop()), menus))
         elif pieces.tied and found.step == ENTRY:

@@ -7,6 +7,7 @@ two places as h/√2: that keeps its length, and so what every RMS norm does.
 
 import copy
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -81,6 +82,10 @@ class Equivalent(Source):
     @property
     def original(self) -> Source:
         return self._original
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return self.original.fingerprint
 
     @property
     def changes(self) -> list[str]:

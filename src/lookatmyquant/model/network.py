@@ -1,6 +1,5 @@
 """A model's parameters as the grammar's nouns, joined where running the model shows that they share an index."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -44,8 +43,7 @@ class Nouns:
     @cached_property
     def layer_weights(self) -> int:
         """In the largest layer."""
-        sizes = ((math.prod(self.source.shapes[n]) for n in self.stack.names(step)) for step in range(self.stack.head))
-        return max(map(sum, sizes))
+        return max(self.stack.size(step, self.source.shapes) for step in range(self.stack.head))
 
     def matrix(self, held: Held, name: str, reads: str = "in", writes: str = "out") -> Matrix:
         return Matrix((reads, writes), self._rows(name, held[name]).T, floats_of(self.source, name))

@@ -111,8 +111,6 @@ class Source:
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the weights, config and tokenizer, wherever they are kept and however they are sharded."""
-        if self.original is not self:
-            return self.original.fingerprint
 
         def tensor_hash(name: str) -> str:
             if name in self._hashes:

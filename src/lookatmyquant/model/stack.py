@@ -1,5 +1,6 @@
 """A transformers model taken apart into steps: the entry, each layer, and the head."""
 
+import math
 import pickle
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -87,6 +88,10 @@ class Stack:
     def names(self, step: int) -> list[str]:
         """Of a step's weights, apart from the tables and the head."""
         return self._names[ENTRY if step == self.head else step]
+
+    def size(self, step: int, shapes: Mapping[str, tuple[int, ...]]) -> int:
+        """How many values those weights hold."""
+        return sum(math.prod(shapes[name]) for name in self.names(step))
 
     def read(self, weights: Weights, step: int, rows: slice | Tensor | None = None) -> Held:
         """One step's weights as they are stored. `rows` are those of the tables at the entry, and of the head."""
