@@ -10,12 +10,17 @@ from ..errors import InputError
 from ..files import check_writable
 from ..formats.base import open_base
 from ..formats.split import existing_parts, part_paths
+from ..planning import Pin
 from ..planning.budget import parse_size
+from ..planning.menus import is_program, known_type
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Iterable[PathLike]
 Pins = str | Iterable[str] | Mapping[str, str]
 
+Programs = object  # a program as text or as a word, or a list of them
+
+METHODS = ("curvature", "probe", "direct")
 DEVICES = ("auto", "cpu", "cuda", "mps")
 
 
@@ -31,12 +36,14 @@ def is_native(path: Path) -> bool:
     return path.suffix.lower() == ".lamq"
 
 
-def as_output(value: PathLike, suffix: str | None, inputs: Iterable[Path] = ()) -> Path:
+def as_output(value: PathLike, suffix: str | tuple[str, ...] | None, inputs: Iterable[Path] = ()) -> Path:
     path = as_path(value)
     check_writable(path, inputs)
-    if suffix and path.suffix.lower() != suffix:
+    suffixes = (suffix,) if isinstance(suffix, str) else suffix
+    if suffixes and path.suffix.lower() not in suffixes:
         raise InputError(
-            f"This command writes {suffix} files, and {path} has another suffix. Name it {path.stem}{suffix}."
+            f"This command writes {' or '.join(suffixes)} files, and {path} has another suffix. "
+            f"Name it {path.stem}{suffixes[0]}."
         )
     if not suffix and path.suffix.lower() in (".gguf", ".lamq", ".safetensors"):
         raise InputError(f"This command writes JSON, and {path} is a model file's name. Name it {path.stem}.json.")
@@ -44,7 +51,7 @@ def as_output(value: PathLike, suffix: str | None, inputs: Iterable[Path] = ()) 
 
 
 class Output(NamedTuple):
-    """A GGUF file to write."""
+    """A model file to write."""
 
     path: Path
     split_size: int | None
@@ -54,8 +61,10 @@ class Output(NamedTuple):
         return size + min(size, self.split_size or 0)
 
 
-def as_gguf_output(value: PathLike, split_size: str | int | None, inputs: list[Path]) -> Output:
-    path = as_output(value, ".gguf", inputs)
+def as_model_output(value: PathLike, split_size: str | int | None, inputs: list[Path], *suffixes: str) -> Output:
+    path = as_output(value, suffixes, inputs)
+    if is_native(path) and split_size is not None:
+        raise InputError("A native file is not split. Drop --split-size, or write a .gguf file.")
     for part in () if split_size is None else (*part_paths(path, 1), *existing_parts(path)):
         check_writable(part, inputs)
     return Output(path, as_split_size(split_size))
@@ -78,10 +87,7 @@ def model_files(model: PathLike) -> list[Path]:
 
 
 def as_effort(value: str) -> Effort:
-    try:
-        return Effort(str(value).strip().lower())
-    except ValueError:
-        raise InputError(f"{value!r} is not an effort. Choose from {', '.join(Effort)}.") from None
+    return Effort(as_choice(value, tuple(Effort), "an effort"))
 
 
 def as_count(value: int, flag: str, least: int, most: int) -> int:
@@ -94,21 +100,65 @@ def as_seed(value: int) -> int:
     return as_count(value, "--seed", 0, 2**31 - 1)
 
 
+def as_choice(value: str, choices: tuple[str, ...], what: str) -> str:
+    if (name := str(value).strip().lower()) not in choices:
+        raise InputError(f"{value!r} is not {what}. Choose from {', '.join(choices)}.")
+    return name
+
+
+class Menu(NamedTuple):
+    native: bool = False
+    programs: tuple[str, ...] = ()  # users' own
+
+
+def as_menu(native: bool, programs: Programs, pins: Iterable[Pin], base: Path | None, rewrite: bool) -> Menu:
+    """A program in a pin joins the menu too."""
+    texts = [str(text) for text in (programs if isinstance(programs, list | tuple) else [programs])]
+    texts = [known_type(text if is_program(text) else f"{text.strip()}()", "") for text in texts]
+    texts = list(dict.fromkeys([*texts, *(pin.type for pin in pins if is_program(pin.type))]))
+    if texts and not native:
+        raise InputError("Only a native file can hold a program of your own. Write a .lamq file, or use --menu native.")
+    if native and (base or rewrite):
+        raise InputError(f"{'--base' if base else '--rewrite'} is for GGUF files; native ones need none. Drop it.")
+    return Menu(native, tuple(texts))
+
+
 class Method(NamedTuple):
-    """How to measure."""
+    """How to get a profile."""
 
     files: list[Path] | None  # as `calibration_files` gives them
     effort: Effort
     seed: int
-    rewrite: bool
+    rewrite: bool = False
+    name: str = "curvature"
+    prior: bool | Path = False  # if a path, that of a user's own
+    profile: Path | None = None  # of a model with the same shapes
 
 
-def as_method(files: list[Path] | None, effort: Effort, seed: int, rewrite: bool) -> Method:
+def as_method(
+    calibration: Paths | None,
+    effort: str,
+    seed: int,
+    rewrite: bool = False,
+    method: str = "curvature",
+    prior: bool | PathLike = False,
+    profile: PathLike | None = None,
+) -> Method:
+    files, name = calibration_files(calibration), as_choice(method, METHODS, "a method")
     if not isinstance(rewrite, bool):
         raise InputError(f"rewrite must be True or False, not {rewrite!r}.")
-    if rewrite and files is None:
-        raise InputError("--rewrite needs text to measure its benefit on. Drop --calibration none.")
-    return Method(files, effort, seed, rewrite)
+    measured = {"--rewrite": rewrite, f"--method {name}": name != "curvature"}
+    given = [flag for flag, used in (measured | {"--prior": prior, "--profile": profile}).items() if used]
+    if files is None and given and given[0] in measured:
+        raise InputError(f"{given[0]} needs text to measure on. Drop --calibration none.")
+    if len(given) > 1 and given[-1] not in measured:
+        raise InputError(f"{given[-1]} takes the place of measuring, so it cannot be used with {given[0]}. Drop one.")
+    prior, reused = prior if isinstance(prior, bool) else as_path(prior), None if profile is None else as_path(profile)
+    return Method(files, as_effort(effort), as_seed(seed), rewrite, name, prior, reused)
+
+
+def method_inputs(method: Method) -> list[Path]:
+    return [path for path in (*(method.files or []), method.prior, method.profile) if isinstance(path, Path)]
 
 
 class Resources(NamedTuple):
@@ -118,8 +168,7 @@ class Resources(NamedTuple):
 
 
 def as_resources(device: str, max_memory: str | int | None, ray: str | None = None) -> Resources:
-    if (name := str(device).strip().lower()) not in DEVICES:
-        raise InputError(f"{device!r} is not a device. Choose from {', '.join(DEVICES)}.")
+    name = as_choice(device, DEVICES, "a device")
     if ray is not None and not str(ray).strip():
         raise InputError("--ray needs an address. Give HOST:PORT, or `local`.")
     address = ray and ("local" if str(ray).strip().lower() == "local" else str(ray).strip())

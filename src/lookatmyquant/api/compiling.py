@@ -1,22 +1,26 @@
 """`compile`, and its steps that need the model. A mistyped argument is refused before torch is imported."""
 
 import os
+from typing import Unpack
 
 from ..errors import InputError
 from ..planning import Budget, Plan, Profile, load_plan, parse_pins
+from ..planning.budget import BudgetOptions
 from .arguments import (
     PathLike,
     Paths,
     Pins,
+    Programs,
     as_base,
-    as_effort,
-    as_gguf_output,
+    as_choice,
+    as_menu,
     as_method,
+    as_model_output,
     as_output,
     as_path,
     as_resources,
-    as_seed,
-    calibration_files,
+    is_native,
+    method_inputs,
     model_files,
 )
 from .devices import or_on_the_cpu
@@ -28,31 +32,33 @@ def compile(
     model: PathLike,
     output: PathLike,
     *,
-    size: str | int | None = None,
-    bpw: float | None = None,
-    like: str | None = None,
-    max_kl: float | None = None,
     pin: Pins = (),
+    program: Programs = (),
     base: PathLike | None = None,
     split_size: str | int | None = None,
     calibration: Paths | None = None,
     effort: str = "default",
     seed: int = 0,
     rewrite: bool = False,
+    method: str = "curvature",
+    prior: bool | PathLike = False,
+    profile: PathLike | None = None,
     device: str = "auto",
     max_memory: str | int | None = None,
     ray: str | None = None,
+    **budget: Unpack[BudgetOptions],
 ) -> Built:
-    """Measure, plan, build and check: the GGUF file closest to `model` within one budget."""
-    budget, pins, files = Budget.parse(size, bpw, like, max_kl), parse_pins(pin), calibration_files(calibration)
-    level, seed, (base, inputs) = as_effort(effort), as_seed(seed), as_base(base)
-    target = as_gguf_output(output, split_size, [*inputs, *(files or [])])
-    if files is None and budget.max_kl is not None:
-        raise InputError("--max-kl needs calibration to predict KL. Drop --calibration none, or give a size.")
-    method, resources = as_method(files, level, seed, rewrite), as_resources(device, max_memory, ray)
+    """Measure, plan, build and check: the file closest to `model` within one budget. Its suffix picks the menu."""
+    limit, pins, (base, inputs) = Budget.parse(**budget), parse_pins(pin), as_base(base)
+    how = as_method(calibration, effort, seed, rewrite, method, prior, profile)
+    target = as_model_output(output, split_size, [*inputs, *method_inputs(how)], ".gguf", ".lamq")
+    if how.files is None and (limit.max_kl is not None or limit.quantizes_cache):
+        raise InputError(f"{limit.text} needs calibration to predict KL. Drop --calibration none, or give a size.")
+    menu = as_menu(is_native(target.path), program, pins, base, rewrite)
+    resources = as_resources(device, max_memory, ray)
     from . import steps
 
-    return steps.compile(model, base, target, budget, pins, method, resources)
+    return steps.compile(model, base, target, limit, pins, menu, how, resources)
 
 
 @or_on_the_cpu
@@ -60,6 +66,10 @@ def measure(
     model: PathLike,
     output: PathLike | None = None,
     *,
+    menu: str = "gguf",
+    program: Programs = (),
+    method: str = "curvature",
+    prior: bool | PathLike = False,
     imatrix: PathLike | None = None,
     base: PathLike | None = None,
     calibration: Paths | None = None,
@@ -71,22 +81,23 @@ def measure(
     ray: str | None = None,
 ) -> Profile | Imatrix:
     """The damage that each type does to each piece of `model`. Given `imatrix` and no `output`, only that is made."""
-    files, level, seed = calibration_files(calibration), as_effort(effort), as_seed(seed)
-    base, inputs = as_base(base)
-    path = None if output is None else as_output(output, None, [*inputs, *(files or []), *model_files(model)])
-    importance = None if imatrix is None else as_output(imatrix, ".gguf", [*inputs, *(files or [])])
+    how, (base, inputs) = as_method(calibration, effort, seed, rewrite, method, prior), as_base(base)
+    codes = as_menu(as_choice(menu, ("gguf", "native"), "a menu") == "native", program, (), base, rewrite)
+    files, inputs = how.files, [*inputs, *method_inputs(how)]
+    path = None if output is None else as_output(output, None, [*inputs, *model_files(model)])
+    importance = None if imatrix is None else as_output(imatrix, ".gguf", inputs)
     if importance and files is None:
         raise InputError("--imatrix needs text to run. Drop --calibration none.")
     if importance and rewrite:
         raise InputError("--imatrix is for the model as it is, not a rewrite of it. Drop --rewrite.")
-    method, resources = as_method(files, level, seed, rewrite), as_resources(device, max_memory, ray)
+    resources = as_resources(device, max_memory, ray)
     from . import steps
 
     if importance:
-        written = steps.imatrix(model, base, importance, files or [], level, seed, resources)
+        written = steps.imatrix(model, base, importance, files or [], how.effort, how.seed, resources)
         if not path:
             return written
-    profile = steps.measure(model, base, method, resources)
+    profile = steps.measure(model, base, codes, how, resources)
     if path:
         profile.save(path)
     return profile
@@ -110,7 +121,8 @@ def build(
     if base is None and plan.model.base and not os.path.exists(base := plan.model.base.path):  # noqa: PTH110
         raise InputError(f"The plan's base, {base}, is no longer there. Say where it is with --base.")
     base, inputs = as_base(base)
-    target = as_gguf_output(output, split_size, [*own, *inputs])
+    as_menu(plan.native, plan.programs, (), base, bool(plan.rewrite))
+    target = as_model_output(output, split_size, [*own, *inputs], ".lamq" if plan.native else ".gguf")
     resources = as_resources(device, max_memory, ray)
     from . import steps
 
@@ -122,7 +134,7 @@ def convert(
 ) -> Written:
     """Write the unquantized 16-bit GGUF file."""
     base, inputs = as_base(base)
-    target = as_gguf_output(output, split_size, inputs)
+    target = as_model_output(output, split_size, inputs, ".gguf")
     from . import steps
 
     return steps.convert(model, base, target)

@@ -103,7 +103,10 @@ def compiling_needs(
     for step, groups in subject.pieces.groups.items():
         widths = [(group.pieces[0].width, max(1, group.stage.routed)) for group in groups] if tokens else []
         square, inputs = max((w * w for w, _ in widths), default=0), size * sum(w * uses for w, uses in widths)
-        factoring, passing = 11 * square, 8 * BATCH_TOKENS * inputs  # H and a factor, or two factors; one batch
+        factoring, passing = (
+            (19 if subject.pieces.layout.native else 11) * square,
+            8 * BATCH_TOKENS * inputs,
+        )  # H, factors and any rotation; a batch
         measured = 4 * sum(w * w for w, _ in widths) + 2 * held_out * inputs + max(factoring, passing)
         built = factoring + passing
         if step == stack.head:
@@ -143,15 +146,15 @@ def compiling_seconds(
     for step, groups in subject.pieces.groups.items():
         for group in groups:
             width, uses = group.pieces[0].width, max(1, group.stage.routed)
-            active = uses * width * sum(len(piece.rows) for piece in group.pieces)
+            active = uses * width * sum(len(piece.rows) for piece in group.holding(0))
             layers, head = (layers, active) if step == subject.stack.head else (layers + active, head)
-            experts = shapes[group.pieces[0].name][0] if group.stage.routed else 1
+            experts = subject.source.shapes[group.stage.name][0] if group.stage.routed else 1
             moments += uses * width**2 / 2
             factors += width**3 / 3 * bool(tokens) * experts
             feedback += 2 * width * bool(tokens) * sum(math.prod(shapes[piece.name]) for piece in group.pieces)
             sampled += 16 * settings.sample_rows * width * len(group.pieces) * min(experts, 6)
     passes, float32 = PASS_SHARE * rates.passes, PASS_SHARE * rates.float32
-    encoded = ENCODED_A_SECOND * rates.threads * (96 / settings.tries) ** 0.5
+    encoded = ENCODED_A_SECOND * rates.threads * (0.5 if subject.pieces.layout.native else (96 / settings.tries) ** 0.5)
     measuring = tokens * (3 * layers + 2 * head + moments) / passes + 3 * factors / float32 + 2 * sampled / encoded
     measuring += writing * tokens * (layers + head) / (WRITING_SHARE * rates.passes)
     building = (fitted * (2.8 * layers + 2 * moments) + tuned * (5 * layers + 3 * head)) / passes

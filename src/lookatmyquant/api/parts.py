@@ -28,9 +28,13 @@ def check_parts(
 
 def with_parts(layout: Layout, budget: Budget, pins: Sequence[Pin], limit: int | None) -> Layout:
     """The layout with room for the header of every part that a plan could need."""
+    if not limit:
+        return layout
+    if layout.native:
+        raise InputError("A native file is not split. Drop --split-size.")
     smallest = smallest_types(layout, pins)
     check_parts({}, [_entry(tensor, tensor.fixed or smallest[tensor.name]) for tensor in layout.tensors], limit)
-    if not limit or (ceiling := budget.max_bytes(layout)) is None:
+    if (ceiling := budget.max_bytes(layout)) is None:
         return layout
     # Any two neighbours hold more than fits in one.
     return layout.with_extra(PART_BYTES * min(2 * ceiling // max(1, limit - PART_BYTES) + 2, len(layout.tensors) + 1))

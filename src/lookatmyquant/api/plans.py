@@ -1,6 +1,9 @@
 """`plan`, which needs neither the model nor torch."""
 
+from typing import Unpack
+
 from ..planning import Budget, Plan, Profile, load_profile, parse_pins
+from ..planning.budget import BudgetOptions
 from .arguments import PathLike, Pins, as_output, as_path, as_split_size
 from .parts import plan_parts
 
@@ -9,15 +12,12 @@ def plan(
     profile: Profile | PathLike,
     output: PathLike | None = None,
     *,
-    size: str | int | None = None,
-    bpw: float | None = None,
-    like: str | None = None,
-    max_kl: float | None = None,
     pin: Pins = (),
     split_size: str | int | None = None,
+    **options: Unpack[BudgetOptions],
 ) -> Plan:
     """Choose the type of every piece that does the least damage within one budget."""
-    budget, pins, limit = Budget.parse(size, bpw, like, max_kl), parse_pins(pin), as_split_size(split_size)
+    budget, pins, limit = Budget.parse(**options), parse_pins(pin), as_split_size(split_size)
     path = (
         None if output is None else as_output(output, None, [] if isinstance(profile, Profile) else [as_path(profile)])
     )

@@ -18,6 +18,8 @@ class Built(Written):
     predicted_kl: float | None  # none without calibration
     measured_kl: float  # of the file as read back, on held-out windows
     measured_kl_error: float | None
+    cache: dict[str, int] = {}  # how many layers' keys or values have each type, if the plan chose them
+    memory: dict[str, int] = {}  # bytes by place, if the plan is for a machine
     command: list[str]  # runs the file
 
 

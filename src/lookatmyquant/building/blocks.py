@@ -1,12 +1,14 @@
 """Encoding a piece a block of rows at a time, so that memory is bounded and blocks can go to different workers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..effort import Settings
+from ..formats.containers import Waves
 from ..grammar.curvature import Curvature
 from ..grammar.encode import encode
 from ..grammar.rows import RowFeedback
@@ -21,11 +23,12 @@ class Block:
     weights: Tensor  # [rows, columns]
     cross: Tensor | None = None
     rows: RowFeedback | None = None
+    centred: bool = False
 
 
 @dataclass(frozen=True)
 class Encoded:
-    packed: Tensor  # uint8 [rows, bytes a row]
+    packed: Any  # as the file's container has it
     dense: Tensor
 
 
@@ -33,24 +36,22 @@ class Encoded:
 class Encoder:
     settings: Settings
     dtype: torch.dtype  # of the dense result
+    pack: Callable[[Waves, str], Any]
 
     def block(self, curvature: Curvature | None, block: Block) -> Encoded:
-        def encoded(weights: Tensor, cross: Tensor | None = None) -> tuple[Tensor, Tensor]:
-            product = encode(block.program, weights, curvature, self.settings.tries, cross, self.settings.descents)
-            return torch.from_numpy(product.packed()), product.dense()
+        settings, waves, dense = self.settings, [], torch.empty(block.weights.shape, dtype=self.dtype)
 
-        def wave(rows: Tensor, targets: Tensor) -> Tensor:
-            waves.append((rows, *encoded(targets)))
-            return waves[-1][2]
+        def wave(rows: Tensor, targets: Tensor, cross: Tensor | None = None) -> Tensor:
+            product = encode(block.program, targets, curvature, settings.tries, cross, settings.descents, block.centred)
+            waves.append((rows, product))
+            dense[rows] = (values := product.dense()).to(self.dtype)
+            return values
 
         if curvature is None or block.cross is None or block.rows is None:
-            packed, dense = encoded(block.weights, block.cross)
+            wave(torch.arange(len(dense)), block.weights, block.cross)
         else:
-            waves: list[tuple[Tensor, ...]] = []
             block.rows.settle(block.weights + curvature.solve(block.cross).cpu(), wave)
-            rows, *parts = map(torch.cat, zip(*waves, strict=True))
-            packed, dense = (part[rows.argsort()] for part in parts)
-        return Encoded(packed, dense.to(self.dtype))
+        return Encoded(self.pack(waves, block.program), dense)
 
     def expert(self, prior: Tensor, damping: float, item: tuple[Tensor, Sequence[Block]]) -> list[Encoded]:
         """`item` is an expert's inputs, and its rows of each piece."""

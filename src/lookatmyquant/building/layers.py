@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,6 +27,7 @@ from ..model.source import HEAD
 from ..model.stack import ENTRY, Batch, Held, batched
 from ..model.trace import Stage
 from ..planning import Calibration
+from ..planning.menus import is_program
 from ..progress import track
 from .blocks import Block, Encoded, Encoder
 from .replay import Arrival, Memo, Replay, summed
@@ -61,35 +61,36 @@ class Builder:
         self.machine = self.subject.machine
         tokens = batched(fitted_windows(self.calibration, self.pieces)) if self.calibration else []
         self._flows = [Flow(name, self.stack, self.journal, tokens) for name in ("original", "quantized")]
-        self._encoder = Encoder(self.settings, self.stack.dtype)
+        self._encoder = Encoder(self.settings, self.stack.dtype, self.subject.files.packed)
         self._feedbacks: dict[str, RowFeedback] = {}  # by piece, for the step in hand
         self._memos: dict[str, tuple[Flow, int]] = {}  # by series, for the step in hand
 
-    def encoded(self) -> Iterator[tuple[str, np.ndarray]]:
+    def encoded(self) -> Iterator[tuple[str, Tensor, Any]]:
         """The next rows of some piece, until all are done. Those of steps that an earlier run finished come first."""
         journal, steps = self.journal, range(ENTRY, self.stack.head + 1)
         left = [step for step in steps if not journal.finished(f"step{step}")]
         for step in steps[: len(steps) - len(left)]:
-            yield from ((name, packed.numpy()) for name, packed in journal.series(f"pieces{step}"))
+            yield from journal.series(f"pieces{step}")
         for step in track(left, "Encoding the layers"):
             self._memos.clear()
-            for i, (piece, _, block) in enumerate(self._fitted(step) if self.calibration else self._plain(step)):
-                journal.put(f"pieces{step}", i, (piece.name, block.packed))
-                yield piece.name, block.packed.numpy()
+            for i, (piece, index, block) in enumerate(self._fitted(step) if self.calibration else self._plain(step)):
+                rows = index[0] * len(piece.rows) + index[1] if isinstance(index, tuple) else index
+                journal.put(f"pieces{step}", i, record := (piece.name, rows, block.packed))
+                yield record
             journal.finish(f"step{step}", drop=[*(flow.series(step) for flow in self._flows), *self._memos])
 
     def _plain(self, step: int) -> Iterator[Placed]:
         yield from self._tables() if step == ENTRY else ()
         exact = self.stack.read(self.source, step, slice(0, 1))
         for group in self.pieces.groups[step]:
-            for piece in group.pieces:
-                for expert in range(len(exact[piece.weight])) if group.stage.routed else [None]:
+            for expert in range(len(exact[group.stage.linears[0]])) if group.stage.routed else [None]:
+                for piece in group.holding(expert):
                     yield from self._blocks(piece, self._reader(piece, exact, expert), None, expert)
 
     def _tables(self) -> Iterator[Placed]:
         """A tied table waits until the end, where it is fitted as the head."""
         for table in self.pieces.tables:
-            if table.name != self.pieces.tied:
+            if not self.pieces.is_tied(table):
                 yield from self._blocks(table, partial(self.source.tensor, table.weight), None)
 
     def _fitted(self, step: int) -> Iterator[Placed]:
@@ -106,8 +107,8 @@ class Builder:
             piece.matrix(quantized[piece.weight])[index] = piece.unordered(dense).to(quantized[piece.weight])
 
         for table, rows, block in self._tables() if step == ENTRY else ():
-            used = (tokens >= rows[0]) & (tokens <= rows[-1])
-            install(table, used, block.dense[tokens[used] - rows[0]])
+            used = torch.isin(tokens, rows)
+            install(table, used, block.dense[torch.searchsorted(rows, tokens[used])])
             yield table, rows, block
         for position, group in enumerate(groups):
             last = position == len(groups) - 1 and step != stack.head
@@ -170,13 +171,14 @@ class Builder:
 
     def _experts(self, group: Group, exact: Held, moments: ExpertMoments, damping: float) -> Iterator[Placed]:
         def blocks(expert: int) -> list[Block]:
-            rows = {piece: self._reader(piece, exact, expert)(piece.rows) for piece in group.pieces}
+            rows = {piece: self._reader(piece, exact, expert)(piece.rows) for piece in group.holding(expert)}
             return [Block(self.programs[piece.name], piece.ordered(weights)) for piece, weights in rows.items()]
 
         items = ((moments.inputs(expert), blocks(expert)) for expert in range(len(exact[group.stage.linears[0]])))
         task = partial(self._encoder.expert, moments.prior(group.private), damping)
         for expert, encoded in enumerate(self.machine.map_encoders(task, items)):
-            yield from ((piece, (expert, piece.rows), part) for piece, part in zip(group.pieces, encoded, strict=True))
+            for piece, part in zip(group.holding(expert), encoded, strict=True):
+                yield piece, (expert, piece.rows), part
 
     def _blocks(
         self,
@@ -186,12 +188,14 @@ class Builder:
         expert: int | None = None,
         cross: Callable[[Tensor, Tensor], Tensor] | None = None,
     ) -> Iterator[Placed]:
-        def block(rows: Tensor, start: int) -> Block:
-            weights, feedback = piece.ordered(read(rows)), self._feedbacks.get(piece.name)
-            feedback = feedback and feedback[start : start + len(rows)]
-            return Block(self.programs[piece.name], weights, cross(rows, weights) if cross else None, feedback)
+        program = self.programs[piece.name]
 
-        parts = piece.blocks()
+        def block(rows: Tensor, start: int) -> Block:
+            weights, feedback = piece.ordered(read(rows)), None if whole else self._feedbacks.get(piece.name)
+            feedback = feedback and feedback[start : start + len(rows)]
+            return Block(program, weights, cross(rows, weights) if cross else None, feedback, piece.bucket)
+
+        parts = (piece.rows,) if (whole := is_program(program)) else piece.blocks()  # a user's may mix the rows
         blocks = map(block, parts, range(0, len(piece.rows), len(parts[0])))
         encoded = self.machine.map_encoders(partial(self._encoder.block, curvature), blocks)
         for rows, part in zip(parts, encoded, strict=True):

@@ -9,17 +9,17 @@ from torch import Tensor
 
 from ..codes.rescaling import unrepaired
 from ..effort import SETTINGS, Effort
-from ..formats.read import FileWeights, read_weights
-from ..formats.write import write_gguf
 from ..machine.journal import scratch
 from ..measuring.subject import Subject
+from ..model.source import Source
+from ..model.stack import Weights
 from ..model.stored import Rows
 from ..planning import Calibration, Plan, Profile
 from ..planning import Tensor as Stored
 from ..progress import say
 from ..score.kl import summary
 from .adjustable import adjustable_pieces
-from .gguf import check_gguf, checking
+from .files import check_file, checking
 from .layers import Builder
 
 FIT_TOKENS, CHECK_TOKENS = 8192, 4096  # of a rough build and its score
@@ -30,17 +30,19 @@ TRUST = 0.7  # the power of a class's surprise that is believed: the rest is noi
 class Partly:
     """The original model with some of a file's weights."""
 
-    file: FileWeights
+    source: Source
+    file: Weights
     names: Collection[str]
 
     def tensor(self, name: str, rows: Rows = None) -> Tensor:
-        return (self.file if name in self.names else self.file.source).tensor(name, rows)
+        return (self.file if name in self.names else self.source).tensor(name, rows)
 
 
 def searched(subject: Subject, profile: Profile, make_plan: Callable[[Profile], Plan], path: Path) -> Plan:
     """The better of two plans, by their rough builds, which are written to `path`."""
     assert profile.calibration
     plan, calibration, source = make_plan(profile), _thinned(profile.calibration), subject.source
+    subject = subject.ranked(calibration)
     classes: dict[str, list[Stored]] = {}  # pieces that are cut from one parameter go together
     for piece in profile.layout.pieces:
         classes.setdefault(re.sub(r"\.\d+\.", ".", piece.sources[0]), []).append(piece)
@@ -56,15 +58,15 @@ def searched(subject: Subject, profile: Profile, make_plan: Callable[[Profile], 
         """Its KL, less what tuning would take off."""
         with scratch() as journal:
             builder = Builder(subject, plan.pieces, calibration, SETTINGS[Effort.fast], journal)
-            write_gguf(path, source, plan.pieces, builder.encoded())
+            subject.files.write(path, plan, builder.encoded())
         left = sum(_damages(profile, plan).values()) / (sum(untuned(plan).values()) or 1)
-        return left * check_gguf(scorer, path, source).kl
+        return left * check_file(scorer, subject, plan, path).kl
 
     with checking(source, subject.machine, calibration) as scorer:
         first, expected, surprises = built(plan), untuned(plan), dict.fromkeys(plan.pieces, 1.0)
-        file = read_weights(path, source)
+        file = subject.files.read(path)
         for pieces in classes.values():
-            partly = Partly(file, {name for piece in pieces for name in piece.sources})
+            partly = Partly(source, file, {name for piece in pieces for name in piece.sources})
             real, predicted = summary(scorer.compare(partly)["check"]).kl, sum(expected[p.name] for p in pieces)
             if real > 0 and predicted > 0:
                 surprises |= {piece.name: real / predicted for piece in pieces}

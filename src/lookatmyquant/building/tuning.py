@@ -1,6 +1,5 @@
 """Tuning: with the codes fixed, fit block scales and norm gains to the original model's predictions, end to end."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -58,8 +57,8 @@ def tune(
 
 def mean_error(subject: Subject, types: Mapping[str, str]) -> float:
     """Of the weights that can be tuned."""
-    shapes = {tensor.name: tensor.shape for tensor in subject.pieces.layout.pieces}
-    sizes = {piece.name: math.prod(shapes[piece.name]) for piece in adjustable_pieces(subject, types)}
+    weights = {tensor.name: tensor.weights for tensor in subject.pieces.layout.pieces}
+    sizes = {piece.name: weights[piece.name] for piece in adjustable_pieces(subject, types)}
     return sum(size * relative_error(types[name]) for name, size in sizes.items()) / max(1, sum(sizes.values()))
 
 

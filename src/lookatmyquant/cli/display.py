@@ -13,6 +13,7 @@ from rich.table import Column, Table
 
 from ..api.replies import Reply
 from ..api.results import Built, Evaluation, Imatrix, Ran, Written
+from ..api.summaries import Summarised
 from ..formats.inspection import Inspection, Total
 from ..planning import Plan, Profile
 
@@ -27,7 +28,9 @@ def printable(text: str) -> str:
 def show(result: BaseModel, output: str | None, as_json: bool) -> None:
     if as_json:
         # Profiles and plans are on disk; their bulk would bury the summary.
-        fields = result.model_dump(mode="json", exclude={"calibration", "layout", "options", "rewrite"})
+        fields = result.model_dump(
+            mode="json", exclude={"calibration", "layout", "options", "caches", "rewrite", "measured"}
+        )
         fields = json.loads(json.dumps(fields), parse_constant=lambda _: None)  # JSON has no NaN or infinity
         print(json.dumps({"path": output} | fields if output else fields))
         return
@@ -50,6 +53,7 @@ def _parts(result: BaseModel, output: str) -> Iterable[str | Table]:
             if isinstance(result, Built):
                 yield f"Predicted KL  {_predicted(result.predicted_kl)}"
                 yield f"Measured KL   {_with_error(result.measured_kl, result.measured_kl_error)} on held-out text"
+                yield from _machine(result.cache, result.memory)
                 yield f"Run it        {_command(result.command)}"
         case Reply():
             yield ""  # the text has been streamed, and this ends its line
@@ -57,12 +61,18 @@ def _parts(result: BaseModel, output: str) -> Iterable[str | Table]:
             yield _cell(f"Wrote {result.path}: an importance matrix of {result.tokens:,} tokens")
         case Profile():
             yield _cell(f"Wrote {output}: {len(result.options)} pieces of {result.model.name}")
-            yield f"Next: {_command(['lamq', 'plan', output, '--like', 'Q4_K_M', '-o', 'plan.json'])}"
+            budget = ("--bpw", "4") if result.layout.native else ("--like", "Q4_K_M")
+            yield f"Next: {_command(['lamq', 'plan', output, *budget, '-o', 'plan.json'])}"
         case Plan():
             yield _cell(f"Wrote {output}: a plan for {_size(result.bytes)}")
             yield _table(["Type", "Pieces"], Counter(result.pieces.values()).most_common())
             yield f"Predicted KL  {_predicted(result.predicted_kl)}"
-            yield f"Next: {_command(['lamq', 'build', output, '-o', 'model.gguf'])}"
+            yield from _machine(Counter(result.cache.values()), result.memory)
+            name = "model.lamq" if result.native else "model.gguf"
+            yield f"Next: {_command(['lamq', 'build', output, '-o', name])}"
+            yield from [f"Then: {_command(result.command(name, True))}"] if result.flags else []
+        case Summarised():
+            yield from (_cell(part) if isinstance(part, str) else _table(*part) for part in result.summary())
         case Evaluation():
             yield _scores(result)
         case Inspection():
@@ -72,6 +82,13 @@ def _parts(result: BaseModel, output: str) -> Iterable[str | Table]:
             rows = [(t.name, t.type, " x ".join(map(str, t.shape)), f"{t.bytes:,}") for t in result.tensors]
             yield _table(["Tensor", "Type", "Shape", "Bytes"], rows, names=2)
             yield _types(result.types)
+
+
+def _machine(cache: Mapping[str, int], memory: Mapping[str, int]) -> Iterable[str]:
+    if cache:
+        yield _cell("Cache         " + ", ".join(f"{kind} ({count})" for kind, count in sorted(cache.items())))
+    if memory:
+        yield _cell("Memory        " + ", ".join(f"{place} {size / 2**20:,.0f} MiB" for place, size in memory.items()))
 
 
 def _split(parts: Sequence[str]) -> Iterable[str]:

@@ -21,8 +21,10 @@ def make_parser() -> ArgumentParser:
         command.add_argument("--json", action="store_true", help="print the result as one JSON object")
         return command
 
-    command = verb("compile", "measure, plan, build and check in one go", "FILE.gguf")
+    command = verb("compile", "measure, plan, build and check in one go", "FILE.gguf|FILE.lamq")
     _model(command)
+    _measuring(command)
+    command.add_argument("--profile", metavar="FILE", help="plan from the profile of a model with the same shapes")
     _base(command)
     _split(command)
     _budget(command)
@@ -33,7 +35,9 @@ def make_parser() -> ArgumentParser:
     command = verb("measure", "find what each type costs each piece: the slow part, once per model")
     command.add_argument("-o", "--output", metavar="PROFILE", help="the profile to write")
     command.add_argument("--imatrix", metavar="FILE.gguf", help="write an importance matrix for llama-quantize")
+    command.add_argument("--menu", metavar="gguf|native", help="the types to measure (default: gguf)")
     _model(command)
+    _measuring(command)
     _base(command)
     _calibration(command)
     _rewrite(command)
@@ -44,7 +48,7 @@ def make_parser() -> ArgumentParser:
     _split(command, "leave room for `lamq build` to split the file at this size")
     _budget(command)
 
-    command = verb("build", "write and check the file that a plan describes", "FILE.gguf")
+    command = verb("build", "write and check the file that a plan describes", "FILE.gguf|FILE.lamq")
     command.add_argument("plan", metavar="PLAN", help="a file from `lamq plan`")
     command.add_argument("--model", help="where the model is now, if it has moved since it was measured")
     _base(command, "where the base is now, if it has moved since it was measured")
@@ -113,6 +117,9 @@ def _budget(command: ArgumentParser) -> None:
     budget.add_argument("--bpw", type=float, metavar="BITS", help="bits per weight, scales included")
     budget.add_argument("--like", metavar="RECIPE", help="the size of llama.cpp's file of this name, such as Q4_K_M")
     budget.add_argument("--max-kl", type=float, metavar="KL", help="the smallest file that measures at most this KL")
+    budget.add_argument("--tier", metavar="RUNG", help="a file that is what its name says, such as Q4_K_M")
+    budget.add_argument("--as-fast-as", metavar="RECIPE", help="the closest file that decodes as fast as this one")
+    command.add_argument("--target", metavar="disk|laptop|server|compute|FILE.toml", help="the device's prices")
     command.add_argument("--pin", action="append", metavar="GLOB=TYPE", help="fix some tensors' type; may be repeated")
 
 
@@ -120,6 +127,11 @@ def _calibration(command: ArgumentParser) -> None:
     _files(command, "--calibration", "text or JSON Lines files, or `none` (default: text that the model writes)")
     command.add_argument("--effort", metavar="|".join(Effort), help="how much time to spend on quality")
     _seed(command)
+
+
+def _measuring(command: ArgumentParser) -> None:
+    command.add_argument("--method", metavar="curvature|probe|direct", help="how to measure (default: curvature)")
+    command.add_argument("--program", action="append", help="add your own to the native menu; may be repeated")
 
 
 def _rewrite(command: ArgumentParser) -> None:

@@ -134,7 +134,7 @@ def store(_: Any, tile: Any, index: Any, value: Any) -> Any:
 
 @intrinsic
 def load_repeated(_: Any, flat: Any, start: Any, shift: Any) -> Any:
-    """Lane i is flat[start + (i >> shift)], for a shift of 0 to 4, which is quick only where it is a constant.
+    """Lane i is flat[start + (i >> shift)], for a shift of 0 to 6, which is quick only where it is a constant.
 
     `flat` is contiguous float32, with at least LANES numbers from `start` on.
     """
@@ -143,7 +143,7 @@ def load_repeated(_: Any, flat: Any, start: Any, shift: Any) -> Any:
         data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
         address = builder.gep(data, [arguments[1]], source_etype=ir.FloatType())
         result = plain = builder.load(builder.bitcast(address, _FLOATS.as_pointer()), align=4, typ=_FLOATS)
-        for n in range(1, 5):
+        for n in range(1, 7):
             repeated = builder.shuffle_vector(plain, plain, _INTEGERS([i >> n for i in range(LANES)]))
             result = builder.select(builder.icmp_signed("==", arguments[2], arguments[2].type(n)), repeated, result)
         return result

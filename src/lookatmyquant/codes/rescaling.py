@@ -1,7 +1,8 @@
-"""The float16 scales inside a ggml tensor's bytes. Multiplying a block's scales multiplies all its values."""
+"""What tuning can change, and the float16 scales inside a ggml tensor's bytes, which multiply a whole block."""
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+
+from ..planning.menus import BLOCKS, NATIVE_CODES
 
 # Which 16-bit words of a block are its scale and offset. MXFP4's scale is a power of two, so it is not here.
 SCALE_WORDS = {
@@ -20,14 +21,23 @@ def error_at(bits: float) -> float:
     return 2 * 2**-bits
 
 
+def is_tunable(kind: str) -> bool:
+    return kind in SCALE_WORDS or kind in NATIVE_CODES
+
+
 def relative_error(kind: str) -> float:
-    weights, size = GGML_QUANT_SIZES[GGMLQuantizationType[kind]]
-    return error_at(8 * size / weights)
+    return error_at(NATIVE_CODES.get(kind) or 8 * BLOCKS[kind][1] / BLOCKS[kind][0])
 
 
 def unrepaired(kind: str, repair: float) -> float:
     """The share of a type's damage that is left once its scales are tuned. See `Settings.repair`."""
-    return 1 - repair * relative_error(kind) * (kind in SCALE_WORDS)
+    return 1 - repair * relative_error(kind) if is_tunable(kind) else 1
+
+
+def scaled(scales: np.ndarray) -> np.ndarray:
+    """In float16, and finite."""
+    largest = np.finfo(np.float16).max
+    return scales.clip(-largest, largest).astype(np.float16)
 
 
 def get_scales(kind: str, packed: np.ndarray) -> np.ndarray:
@@ -39,10 +49,9 @@ def get_scales(kind: str, packed: np.ndarray) -> np.ndarray:
 
 
 def set_scales(kind: str, packed: np.ndarray, scales: np.ndarray) -> None:
-    words, places, largest = _words(kind, packed), SCALE_WORDS[kind], np.finfo(np.float16).max
-    halves = scales.clip(-largest, largest).astype(np.float16).view(np.uint16)
+    words, places, halves = _words(kind, packed), SCALE_WORDS[kind], scaled(scales).view(np.uint16)
     words[:, places] = words[:, places] & 0xFFF | halves >> NIBBLES << 12 if kind == "IQ1_M" else halves
 
 
 def _words(kind: str, packed: np.ndarray) -> np.ndarray:
-    return packed.view("<u2").reshape(-1, GGML_QUANT_SIZES[GGMLQuantizationType[kind]][1] // 2)
+    return packed.view("<u2").reshape(-1, BLOCKS[kind][1] // 2)

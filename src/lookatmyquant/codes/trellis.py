@@ -27,7 +27,7 @@ MULTIPLE = 16  # of rows and of columns
 SPREAD = {1: 0.88, 2: 1.01, 3: 1.07, 4: 1.11}  # the table's standard deviation that suits a unit Gaussian, by bits
 
 # Files depend on these. By bits: the best of 512 multipliers on unit Gaussians, and the size of the values.
-COMPUTED = {1: (1861, 0.825), 2: (985, 0.945), 3: (1521, 0.981), 4: (249, 1.0)}
+COMPUTED = {1: (1861, 0.825), 2: (985, 0.945), 3: (1521, 0.981), 4: (249, 1.0), 5: (1665, 1.03), 6: (1081, 1.06)}
 CEILING, LIFT = 2.0**62 + 2.0**51, (127 + 62) * 2**23 + 11 * 2**22
 
 
@@ -37,12 +37,16 @@ class Trellis(BitFields):
 
     bits: int
     state_bits: int = 12
+    height: int = LANES  # the most rows in a tile
+    most_bits = 4
     extent = (-3.0, 3.0)  # a few states lie further out
     spread = 1.0
 
     def __post_init__(self) -> None:
-        if self.bits not in range(1, 5):
-            raise InputError(f"A trellis has 1 to 4 bits a weight, not {self.bits}. For more, use Lloyd–Max levels.")
+        if self.bits not in range(1, self.most_bits + 1):
+            raise InputError(
+                f"A trellis has 1 to {self.most_bits} bits a weight, not {self.bits}. For more, use Lloyd–Max levels."
+            )
         if self.state_bits not in range(8, 17):
             raise InputError(f"A trellis has 8 to 16 state bits, not {self.state_bits}.")
 
@@ -64,15 +68,23 @@ class Trellis(BitFields):
         """How many weights from each end of a run are looked at to choose where its loop joins."""
         return min(8 * self.state_bits // self.bits, RUN // 2)
 
+    def tile_height(self, columns: int, rows: int) -> int:
+        if columns % MULTIPLE or rows % MULTIPLE:
+            raise InputError(
+                f"A trellis needs a multiple of {MULTIPLE} rows and of {MULTIPLE} columns, not {rows} rows and "
+                f"{columns} columns. Lloyd–Max levels fit any shape."
+            )
+        return gcd(rows, self.height)
+
     def settle(self, weights: Tensor, metric: Metric | None) -> Fields:
-        height, steps = tile_height(*weights.shape), torch.empty(weights.shape, dtype=torch.uint8)
+        height, steps = self.tile_height(*weights.shape), torch.empty(weights.shape, dtype=torch.uint8)
         problem = floats(weights), pull_of(metric), self.table.numpy(), self.bits, height, self.reach
         in_parallel(settle_runs, weights.shape[1] // height, *problem, steps.numpy())
         return {"steps": steps}
 
     def decode(self, fields: Fields) -> Tensor:
         columns, rows = fields["steps"].shape
-        height = tile_height(columns, rows)
+        height = self.tile_height(columns, rows)
         tiles = fields["steps"].reshape(-1, RUN // height, rows // height, height).transpose(1, 2)
         states, known = tiles.reshape(-1, RUN).int(), self.bits
         while known < self.state_bits:  # each turn doubles how far back a state remembers
@@ -90,6 +102,8 @@ class ComputedTrellis(Trellis):
     Gaussian quantile is near u·(a − b·log(1 − u²)), and a float's bits, read as an integer, are near its logarithm.
     So a value is h·(LIFT − bits(CEILING − h²))·unit.
     """
+
+    most_bits = 6
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -109,15 +123,6 @@ class ComputedTrellis(Trellis):
         h = (np.arange(2**self.state_bits) * self.multiplier).astype(np.int32).astype(np.float64)
         logarithm = (CEILING - h * h).astype(np.float32).view(np.int32)  # the float32 is exact
         return torch.from_numpy(h * (LIFT - logarithm) * self.unit).float()
-
-
-def tile_height(columns: int, rows: int) -> int:
-    if columns % MULTIPLE or rows % MULTIPLE:
-        raise InputError(
-            f"A trellis needs a multiple of {MULTIPLE} rows and of {MULTIPLE} columns, not {rows} rows and "
-            f"{columns} columns. Lloyd–Max levels fit any shape."
-        )
-    return gcd(rows, LANES)
 
 
 def _hash(x: np.ndarray) -> np.ndarray:

@@ -89,8 +89,12 @@ def best_path(search: Search, targets: Array, seam: int) -> None:
         _both_ways(search, targets, seam, 2)
     elif search.bits == 3:
         _both_ways(search, targets, seam, 3)
-    else:
+    elif search.bits == 4:
         _both_ways(search, targets, seam, 4)
+    elif search.bits == 5:
+        _both_ways(search, targets, seam, 5)
+    else:
+        _both_ways(search, targets, seam, 6)
 
 
 @inner

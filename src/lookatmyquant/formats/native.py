@@ -1,33 +1,28 @@
 """Native files: safetensors that hold a model's packed nodes, config and tokenizer, and nothing that is ever run."""
 
-import math
 import tempfile
 import zlib
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..codes.bounds import is_finite
-from ..codes.float_formats import WideFloat
 from ..errors import InputError
-from ..grammar.nodes import Link, contract
-from ..grammar.text import read
-from ..grammar.word import Word
 from ..model.network import as_stored
 from ..model.shortcuts import Shortcut, add_shortcuts, install, is_shortcut
 from ..model.source import HEAD, Source, without_weights
 from ..model.stack import Stack, intercepted
-from ..model.stored import Rows, Stored, list_tensors
+from ..model.stored import Rows, Stored, indices, list_tensors
 from ..model.trace import trace
-from .native_header import Manifest, StoredNode, StoredParameter, damaged, entry, opened
+from .native_decode import bytes_of, code_of, decoded_rows
+from .native_header import Manifest, StoredParameter, damaged, entry, opened
 
 BLANK = "0" * 8  # the checksum, while it is being worked out
 OTHER_PARAMETERS = "its parameters are not those that its config describes"
@@ -41,35 +36,36 @@ class NativeWeights:
     parameters: dict[str, StoredParameter]
     arrays: dict[str, Stored]
     source: Source  # its own config and tokenizer
+    cache: dict[str, str]  # the type of each layer's keys and values, where they are quantized
 
     @property
     def shortcuts(self) -> bool:
         return any(map(is_shortcut, self.parameters))
 
+    def nodes(self, name: str) -> list[Stored]:
+        """The arrays of a parameter."""
+        return [self.arrays[entry(name, i)] for i in range(len(self.parameters[name].nodes))]
+
     def tensor(self, name: str, rows: Rows = None) -> Tensor:
-        """As `Source.tensor`, in float32. Of plain floats, as tables and heads are, only `rows` are read."""
+        """As `Source.tensor`, in float32."""
         name = name if name in self.parameters or name != HEAD else next(iter(self.source.shapes))
-        parameter = self.parameters[name]
-        arrays = [self.arrays[entry(name, i)] for i in range(len(parameter.nodes))]
-        code = code_of(parameter.nodes[0].type)
-        plain = isinstance(code, WideFloat) and len(arrays) == 1 and name not in self.source.transposed
-        if plain and arrays[0].shape == (math.prod(parameter.shape) * code.dtype.itemsize,):
-            values = replace(arrays[0], kind=code.name.upper(), shape=parameter.shape).read(rows).float()
-        else:
-            try:
-                values = as_stored(self.source, name, decoded(parameter, map(bytes_of, arrays))).contiguous()
-            except (ValueError, IndexError) as error:
-                raise damaged(self.path, f"{name}: {error}") from error
-            values = values if rows is None else values[rows]
+        shape = self.parameters[name].shape
+        late = name in self.source.transposed and len(shape) == 2  # its first axis is then the columns
+        chosen = torch.from_numpy(indices(shape[0] if shape else 1, None if late else rows))
+        try:
+            values = decoded_rows(self.parameters[name], self.nodes(name), chosen)
+        except (ValueError, IndexError) as error:
+            raise damaged(self.path, f"{name}: {error}") from error
         if values.numel() and not is_finite(values):
             raise damaged(self.path, f"{name} holds NaN or infinity")
-        return values
+        values = as_stored(self.source, name, values.reshape(shape and (len(chosen), *shape[1:]))).contiguous()
+        return values[rows] if late and rows is not None else values
 
 
 def native_weights(path: Path, device: torch.device) -> tuple[NativeWeights, Stack]:
     """A file's weights, none of them decoded yet, and the model that they go into."""
     with contents(path) as weights:
-        stack = Stack(weights.source.config, torch.float32, device, weights.shortcuts)
+        stack = Stack(weights.source.config, torch.float32, device, weights.shortcuts, weights.cache)
     if not weights.shortcuts:
         trace(stack)
     return weights, stack
@@ -109,19 +105,6 @@ def stored_shape(source: Source, name: str, shape: tuple[int, ...]) -> tuple[int
     return tuple(as_stored(source, name, torch.empty(shape, device="meta")).shape)
 
 
-def decoded(parameter: StoredParameter, arrays: Iterable[np.ndarray]) -> Tensor:
-    """From the bytes of each node. Damaged ones raise ValueError or IndexError."""
-    nodes = [unpacked(node, array) for node, array in zip(parameter.nodes, arrays, strict=True)]
-    return contract(nodes[0][1], nodes[1:]).T.reshape(parameter.shape)
-
-
-def unpacked(node: StoredNode, array: np.ndarray) -> tuple[Link, Tensor]:
-    values = code_of(node.type).unpack(array, *node.shape)
-    if values.shape != node.shape:
-        raise ValueError(f"{node.type} cannot hold its shape")
-    return Link(node.role, node.axis, node.group), values
-
-
 @contextmanager
 def contents(path: Path) -> Iterator[NativeWeights]:
     """The config and tokenizer are read just as a checkpoint's are, from a folder that lasts as long as the block."""
@@ -134,22 +117,11 @@ def contents(path: Path) -> Iterator[NativeWeights]:
         for name in manifest.files:
             Path(scratch, name).parent.mkdir(exist_ok=True)
             Path(scratch, name).write_bytes(bytes_of(arrays[entry(name)]).data)
-        weights = NativeWeights(path, manifest.parameters, arrays, without_weights(Path(scratch), str(path)))
+        weights = NativeWeights(
+            path, manifest.parameters, arrays, without_weights(Path(scratch), str(path)), manifest.cache
+        )
         _check_parameters(weights)
         yield weights
-
-
-def bytes_of(array: Stored, part: slice = slice(None)) -> np.ndarray:
-    start, stop, _ = part.indices(array.shape[0])
-    return replace(array, offset=array.offset + start, shape=(1, stop - start)).read()[0].numpy()
-
-
-@lru_cache(maxsize=64)
-def code_of(text: str) -> Any:
-    type = read(text)
-    if not isinstance(type, Word) or type.kind != "type":
-        raise ValueError(f"{text} is not a type")
-    return type.value
 
 
 def _check_parameters(weights: NativeWeights) -> None:

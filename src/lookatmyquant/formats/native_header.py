@@ -3,29 +3,33 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import accumulate
+from functools import cached_property
+from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Annotated, Any, Final, Literal, Self
+from typing import Annotated, Any, Final, Literal, NamedTuple, Self
 
 from pydantic import Field, ValidationError, model_validator
 from safetensors import SafetensorError, safe_open
 
 from ..errors import InputError
+from ..planning.menus import NATIVE_CACHES
 from ..planning.values import Positive, Value
 from .inspection import Inspection, StoredTensor, summarised
 
-FORMAT: Final = 1
+FORMAT: Final = 2
 KEY = "lookatmyquant"  # of the manifest, in safetensors' metadata
 MAX_WEIGHTS_A_BYTE = 2**12  # rank 1 of an 8192 × 8192 matrix is half of this
 
 Length = Annotated[int, Field(ge=1, le=2**31)]
+CacheName = Annotated[str, Field(pattern=r"^cache\.[0-9]{1,4}\.(keys|values)$")]
+CacheType = Annotated[str, Field(pattern=f"^({'|'.join(NATIVE_CACHES)})$")]
 FILE_NAME = r'^(additional_chat_templates/)?[^/\\:<>"|?*\x00-\x1f]{1,60}\.(json|jinja|model|txt)$'
 
 
 class StoredNode(Value):
     """See `grammar.nodes.Link`. Shapes are [columns, rows]."""
 
-    role: Literal["codes", "zero", "scale", "order", "hadamard", "basis"]
+    role: Literal["codes", "zero", "scale", "order", "hadamard", "basis", "rows"]
     type: Annotated[str, Field(max_length=10_000)]
     shape: tuple[Length, Length]
     axis: Literal[0, 1] = 0
@@ -43,29 +47,50 @@ class StoredNode(Value):
         return inner if joins and self.shape == (inner[self.axis], 1) else None
 
 
+class Span(NamedTuple):
+    """One part of a parameter: codes, and the nodes around them."""
+
+    nodes: slice
+    columns: int
+    rows: int
+
+
 class StoredParameter(Value):
     shape: Annotated[tuple[Length, ...], Field(max_length=4)]  # as transformers has it
-    nodes: Annotated[tuple[StoredNode, ...], Field(min_length=1, max_length=1024)]
+    nodes: Annotated[tuple[StoredNode, ...], Field(min_length=1, max_length=2**16)]
+
+    @cached_property
+    def parts(self) -> list[Span]:
+        """Each holds the next rows. A last node may say in which order."""
+        end, parts = len(self.nodes) - (self.nodes[-1].role == "rows"), []
+        for start, stop in pairwise([*(i for i, node in enumerate(self.nodes) if node.role == "codes"), end]):
+            shape: Any = list(self.nodes[start].shape)
+            for node in self.nodes[start + 1 : stop]:
+                shape = shape and node.around(shape)
+            parts.append(Span(slice(start, stop), *shape or (0, 0)))
+        return parts
 
     @model_validator(mode="after")
     def _nodes_fit(self) -> Self:
-        codes, *outer = self.nodes
-        shape = list(codes.shape) if codes.role == "codes" else None
-        for node in outer:
-            shape = shape and node.around(shape)
-        if shape != [math.prod(self.shape[1:]), math.prod(self.shape[:1])]:
+        widths, rows, last = {part.columns for part in self.parts}, sum(p.rows for p in self.parts), self.nodes[-1]
+        views = [(math.prod(self.shape[split:]), math.prod(self.shape[:split])) for split in (1, -1)]
+        whole = (
+            self.nodes[0].role == "codes" and len(widths) == 1 and (min(widths), rows) in views[: len(self.shape) or 1]
+        )
+        if not whole or (last.role == "rows" and last.shape != (1, rows)):
             raise ValueError("its nodes do not make up its shape")
         return self
 
 
 class Manifest(Value):
-    format: Literal[1]
+    format: Literal[1, 2]  # 2 adds parts and the cache
     checksum: Annotated[str, Field(pattern=r"^[0-9a-f]{8}$")]
     model: str
     program: str
     original_parameters: Positive
     files: Annotated[tuple[Annotated[str, Field(pattern=FILE_NAME)], ...], Field(max_length=256)]
     parameters: dict[str, StoredParameter]
+    cache: dict[CacheName, CacheType] = Field(default={})  # any that is not named is exact
 
     @property
     def entries(self) -> list[str]:
@@ -82,7 +107,7 @@ def entry(name: str, node: int | None = None) -> str:
 
 
 def damaged(path: Path, reason: object) -> InputError:
-    return InputError(f"{path} is damaged: {str(reason)[:300]!r}. Download it again, or remake it with `lamq run`.")
+    return InputError(f"{path} is damaged: {str(reason)[:300]!r}. Download it again, or make it again.")
 
 
 @contextmanager
@@ -102,27 +127,38 @@ def opened(path: Path) -> Iterator[tuple[Manifest, Any]]:
                 raise damaged(path, f"it is far too small to hold {weights} weights")
             yield manifest, file
     except (SafetensorError, OSError) as error:
-        raise InputError(f"{path} is not a native file, or is cut short. Give a file from `lamq run`.") from error
+        raise InputError(
+            f"{path} is not a native file, or is cut short. Give a file from `lamq compile` or `lamq run`."
+        ) from error
 
 
 def inspect_native(path: Path) -> Inspection:
-    """A parameter's type is that of its codes, and its bytes include all of its nodes."""
+    """A parameter is listed once for each type of its codes, with the bytes of all their nodes."""
     with opened(path) as (manifest, file):
         sizes = {name: file.get_slice(name).get_shape()[0] for name in file.offset_keys()}
     total = path.stat().st_size
     starts = dict(zip(sizes, accumulate(sizes.values(), initial=total - sum(sizes.values())), strict=False))
     tensors = []
     for name, parameter in manifest.parameters.items():
-        size, start = sum(sizes[entry(name, i)] for i in range(len(parameter.nodes))), starts[entry(name, 0)]
-        type = parameter.nodes[0].type
-        tensors.append(StoredTensor(name=name, type=type, shape=parameter.shape, bytes=size, offset=start))
-    metadata = manifest.model_dump(mode="json", exclude={"parameters"})
+        by_type: dict[str, list[Span]] = {}
+        for part in parameter.parts:
+            by_type.setdefault(parameter.nodes[part.nodes][0].type, []).append(part)
+        ends = [0, *accumulate(sizes[entry(name, i)] for i in range(len(parameter.nodes)))]
+        labels = ends[-1] - ends[parameter.parts[-1].nodes.stop]
+        for i, (type, parts) in enumerate(by_type.items()):
+            size = sum(ends[part.nodes.stop] - ends[part.nodes.start] for part in parts) + labels * (i == 0)
+            shape = (sum(part.rows for part in parts), parts[0].columns) if len(by_type) > 1 else parameter.shape
+            start = starts[entry(name, parts[0].nodes.start)]
+            tensors.append(StoredTensor(name=name, type=type, shape=shape, bytes=size, offset=start))
+    metadata = manifest.model_dump(mode="json", exclude={"parameters", "cache"}) | manifest.cache
     return summarised(path, total, total - sum(tensor.bytes for tensor in tensors), metadata, tensors)
 
 
 def _manifest(path: Path, text: str | None) -> Manifest:
     if text is None:
-        raise InputError(f"{path} is a plain safetensors file, not a native one. Give a file from `lamq run`.")
+        raise InputError(
+            f"{path} is a plain safetensors file, not a native one. Give a file from `lamq compile` or `lamq run`."
+        )
     try:
         return Manifest.model_validate_json(text, strict=True)
     except ValidationError as error:

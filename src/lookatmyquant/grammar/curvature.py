@@ -1,7 +1,8 @@
 """From H = Σ x·xᵀ to the metric that the sweep rounds in: column order, damping and the triangular factor."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from .triangular import Factor, factor
 GGML_RUNS = (256, 32, 16)  # an order that keeps these together suits every ggml type, so all share one factor
 DAMPINGS = (2.5, 0.8, 0.25, 0.08, 0.025)
 OWN_SHARE = 1 / 64  # of the damping, that goes by each column's own size: enough to cover H's rounding
+TRACE = 1e-4  # of damping, on an H that has had its own
 SAMPLE = 256  # rows that are enough to judge a whole matrix by
 WORTHWHILE = 0.98  # less damping must cut the held-out error to this share, since other text differs still more
 
@@ -22,14 +24,28 @@ class Curvature:
 
     h: Tensor  # [columns, columns]
     damping: float
-    _sorted: dict[tuple[int, ...], tuple[Tensor, Factor]] = field(default_factory=dict, repr=False)
+    _sorted: dict[object, tuple[Tensor, Factor]] = field(default_factory=dict, repr=False)
+    _turned: dict[object, "Curvature"] = field(default_factory=dict, repr=False)
 
-    def sorted_factor(self, keep: tuple[int, ...] = GGML_RUNS) -> tuple[Tensor, Factor]:
-        """The columns by falling importance, and the factor in that order."""
+    def sorted_factor(self, keep: tuple[int, ...] | None = GGML_RUNS) -> tuple[Tensor, Factor]:
+        """The columns by falling importance, or without `keep` as they are, and the factor in that order."""
         if keep not in self._sorted:
-            order = importance_order(self.h.diagonal().cpu(), keep)
+            order = torch.arange(len(self.h)) if keep is None else importance_order(self.h.diagonal().cpu(), keep)
             self._sorted[keep] = order, _damped_factor(self.h, order, self.damping)
         return self._sorted[keep]
+
+    def turned(self, name: object, change: Callable[[Tensor], Tensor]) -> "Curvature":
+        """In the basis of that name. It is damped first: a rotation spreads a few huge columns over all the rest."""
+        if name not in self._turned:
+            self._turned[name] = Curvature(change(change(damped(self.h, self.damping)).T).contiguous(), TRACE)
+        return self._turned[name]
+
+    @cached_property
+    def _copy(self) -> "Curvature":
+        return Curvature(self.h.cpu(), self.damping)
+
+    def on_cpu(self) -> "Curvature":
+        return self if self.h.is_cpu else self._copy
 
     def solve(self, rows: Tensor) -> Tensor:
         """rows·H⁻¹, with H damped."""

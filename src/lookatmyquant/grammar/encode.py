@@ -1,6 +1,6 @@
 """Running a program on one matrix."""
 
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import numpy as np
 import torch
@@ -9,9 +9,11 @@ from torch import Tensor
 from ..codes.bounds import is_finite
 from ..codes.ggml import GGML
 from ..errors import InputError
+from ..planning.menus import is_program
 from .control import check_names
 from .curvature import Curvature
-from .inputs import Inputs, Summing, Sums
+from .exact import offset
+from .inputs import Change, Inputs, Summing, Sums
 from .network import Matrix, Network
 from .nodes import Product
 from .rounding import finished
@@ -60,30 +62,60 @@ def encode(
     tries: int,
     cross: Tensor | None = None,
     descents: int = 0,
+    centred: bool = False,
 ) -> Product:
-    """One of the compiler's GGUF options. Products run where H is; kernels run, and the result is, on the CPU.
+    """One of the compiler's options: a type's name, or a user's program. The result is on the CPU.
 
-    `cross` is Σ (wanted output − weight·x)·xᵀ, [rows, columns], over the inputs x that H was summed on.
+    For ggml's types, products run where H is. `cross` is Σ (wanted output − weight·x)·xᵀ, [rows, columns], over the
+    inputs x that H was summed on. If the rows are `centred`, a native code stores their mean apart.
     """
+    word = _option(program, tries, curvature is not None, descents)
+    if program not in GGML:
+        curvature, cross = curvature and curvature.on_cpu(), None if cross is None else cross.cpu()
+        word = offset() >> word if centred else word
+    if curvature is None and needs_data(word):
+        raise InputError(f"{program} is fitted to data. Drop --calibration none, or use a method such as rtn.")
     weight = weight.to(curvature.h.device if curvature else "cpu")
-    matrix = Matrix(("in", "out"), weight.float().T, seen={"changed": _Measured(curvature, cross)} if curvature else {})
-    network = _option(program, tries, curvature is not None, descents)(Network({"weight": matrix}, ("weight",)))
+    seen = dict.fromkeys(("original", "changed"), _Measured(curvature, cross)) if curvature else {}
+    network = word(Network({"weight": Matrix(("in", "out"), weight.float().T, "bf16", seen)}, ("weight",)))
     return finished(network.matrices["weight"])
+
+
+@lru_cache(maxsize=256)
+def program_bytes(program: str, rows: int, columns: int) -> int:
+    """What a user's program stores for a matrix of this shape, found by running it on a random one."""
+    if other := next((w.name for w in parse(program).within() if w.name in ("on", "each", "fold", "epsilon")), None):
+        raise InputError(f"A program on the menu sees one matrix, so {program} cannot use {other}. Use `lamq run`.")
+    weight = torch.randn(rows, columns, generator=torch.Generator().manual_seed(0))
+    return encode(program, weight, Curvature(torch.linspace(1, 2, columns).diag(), 1), 1).bytes
 
 
 @lru_cache(maxsize=8 * len(GGML))
 def _option(name: str, tries: int, calibrated: bool, descents: int) -> Word:
-    return make(name, tries, calibrated, descents)
+    if is_program(name):
+        return parse(name)
+    return make(name, tries, calibrated, descents) if name in GGML else make(name, calibrated)
 
 
 class _Measured(Inputs):
     """Inputs that the compiler has summed already, and chosen a damping for."""
 
     def __init__(self, curvature: Curvature, cross: Tensor | None) -> None:
-        self.curvature, self._cross = curvature, cross
+        self.curvature, self._cross, self._factors, self._drift = curvature, cross, {}, None
+
+    @cached_property
+    def sums(self) -> Sums:
+        """The tokens are gone, so others with the same H stand in for them."""
+        h, factor = self.curvature.h, self.curvature.sorted_factor(None)[1]
+        return Sums(h, h.diagonal().sqrt(), factor.upper * factor.cost.sqrt())
 
     def cross(self, weights: Tensor) -> Tensor | None:
         return self._cross
+
+    def through(self, change: Change, diagonal: bool = False, name: object = None) -> Inputs:
+        if name is None:
+            return super().through(change, diagonal)
+        return _Measured(self.curvature.turned(name, change), None)
 
 
 def _summed(x: Tensor) -> Sums:

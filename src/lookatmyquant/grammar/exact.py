@@ -51,6 +51,18 @@ def scale(network: Network, by: By, per: Literal["group", "matrix"] = "group", s
 
 
 @verb("exact")
+def offset(network: Network) -> Network:
+    """W = core + the mean of its rows, in float16."""
+
+    def centred(matrix: Matrix) -> Matrix:
+        core = matrix.bare("offset")
+        node = node_of(-core.mean(OUT, keepdim=True), floats("f16"), Link("zero"))
+        return replace(matrix, core=core + node.values(), outer=(node, *matrix.outer))
+
+    return network.mapped(centred)
+
+
+@verb("exact")
 def rescale(network: Network, power: Power = 0.5) -> Network:
     """W = (W·S)·S⁻¹, where S is each input's mean magnitude to this power, centred on 1."""
 
@@ -193,7 +205,8 @@ def _changed_inputs(
     for names in network.stages():
         stage = [network.matrices[name] for name in names]
         node, weights, inputs = choose(stage)
-        seen = {data: x.through(inputs, node.link.role == "scale") for data, x in stage[0].seen.items()}
+        basis = node.type if node.link.role == "hadamard" else None
+        seen = {data: x.through(inputs, node.link.role == "scale", basis) for data, x in stage[0].seen.items()}
         changed = [replace(m, core=weights(m.bare(word)), outer=(node, *m.outer), seen=seen) for m in stage]
         network = network.updated(dict(zip(names, changed, strict=True)))
     return network

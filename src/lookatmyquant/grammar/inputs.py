@@ -80,17 +80,21 @@ class Inputs:
 
     def factor(self, keep: tuple[int, ...] | None, damping: float | None) -> tuple[Tensor | None, Factor]:
         """The order, and H's factor in it. `damping` is a share of H's mean diagonal; None is the curvature's own."""
-        if damping is None and keep is not None:
-            return self.curvature.sorted_factor(keep)
+        if damping is None:
+            columns, factored = self.curvature.sorted_factor(keep)
+            return None if keep is None else columns, factored
         if (keep, damping) not in self._factors:
             order = self.order(keep)
-            h = damped(self.curvature.h, self.curvature.damping if damping is None else 0, order)
-            h.diagonal().add_((damping or 0) * (h.diagonal().mean() or 1))
+            h = damped(self.curvature.h, 0, order)
+            h.diagonal().add_(damping * (h.diagonal().mean() or 1))
             self._factors[keep, damping] = order, factor(h, overwrite=True)
         return self._factors[keep, damping]
 
-    def through(self, change: Change, diagonal: bool = False) -> "Inputs":
-        """The inputs in another basis. Unless the change is `diagonal`, their magnitude is taken from the sample."""
+    def through(self, change: Change, diagonal: bool = False, name: object = None) -> "Inputs":
+        """The inputs in another basis. Unless the change is `diagonal`, their magnitude is taken from the sample.
+
+        A basis that depends on nothing but the width has a `name`.
+        """
 
         def both_sides(square: Tensor) -> Tensor:
             return change(change(square).T).T

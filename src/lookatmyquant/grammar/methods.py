@@ -1,6 +1,7 @@
 """Published methods, as programs. Each follows its authors' conventions; docs/grammar.md lists the words."""
 
 from ..codes.ggml import GGML
+from ..planning.menus import BAND, NATIVE_CODES, TRELLISES
 from .control import Damping, each, fit_to, on, order, search, sweep, vary
 from .curvature import GGML_RUNS
 from .exact import Size, factor, fold, rescale, rotate, scale, split
@@ -11,6 +12,7 @@ from .types import (
     Descents,
     Share,
     Tries,
+    computed_trellis,
     e8,
     floats,
     gaussian,
@@ -111,6 +113,22 @@ def lloyd_max(bits: int = 4, seed: int = 0) -> Word:
     """The same, with the best levels for one Gaussian weight at a time."""
     incoherent = rotate("in", hadamard(seed)) >> rotate("out", hadamard(seed)) >> scale("rms", per="matrix")
     return fit_to("changed") >> incoherent >> sweep(restrict(gaussian(bits)))
+
+
+def _define_native_option(name: str, bits: int) -> None:
+    def option(calibrated: bool = True) -> Word:
+        """What the compiler runs for each piece of a native file. Rows stay apart, so each has its own scale."""
+        incoherent = rotate("in", hadamard()) >> scale("rms", stored="f16")
+        rounding = restrict(computed_trellis(bits, BAND) if name in TRELLISES else gaussian(bits))
+        if not calibrated:
+            return fit_to("weights") >> incoherent >> rounding
+        return fit_to("changed") >> refit() >> incoherent >> sweep(rounding, span=256, damping=None)
+
+    define("method", name, option)
+
+
+for _name, _bits in NATIVE_CODES.items():
+    _define_native_option(_name, _bits)
 
 
 def _gguf_option(name: str, tries: int, calibrated: bool, descents: int) -> Word:

@@ -12,7 +12,7 @@ from ..codes.hadamard import mixed
 from ..codes.matmul import product
 from .word import Word
 
-Role = Literal["codes", "zero", "scale", "order", "hadamard", "basis"]
+Role = Literal["codes", "zero", "scale", "order", "hadamard", "basis", "rows"]
 IN, OUT = 0, 1  # the axes of [columns, rows]
 
 
@@ -23,6 +23,7 @@ class Link:
     zero, scale: subtracted or multiplied, entry by entry. An axis of length 1 is shared, as are `group` columns.
     order: [columns, 1], sorting which puts the columns back.   hadamard: [length of `axis`, 1] signs.
     basis: [outer length, inner length], multiplied along `axis`.
+    rows: only in a file, where it puts the rows of several parts in order.
     """
 
     role: Role

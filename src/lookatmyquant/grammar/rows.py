@@ -53,13 +53,14 @@ class RowFeedback:
         return RowFeedback(self.order[runs], self.moves[runs])
 
     def settle(self, weights: Tensor, rounded: Callable[[Tensor, Tensor], Tensor]) -> None:
-        """Calls `rounded(row numbers, their targets)` for each wave, which returns the values that they took."""
+        """Calls `rounded(rising row numbers, their targets)` for each wave, which returns the values that they took."""
         rows = self.order + RUN * torch.arange(len(self.order))[:, None]
         targets = in_runs(weights).take_along_dim(self.order[..., None], 1)
         for now, later in _waves():
             if (real := rows[:, now] < len(weights)).any():
                 misses = torch.zeros_like(targets[:, now])
-                misses[real] = rounded(rows[:, now][real], wanted := targets[:, now][real]) - wanted
+                (some, order), wanted = rows[:, now][real].sort(), targets[:, now][real]
+                misses[real] = rounded(some, wanted[order])[order.argsort()] - wanted
                 targets[:, later] += self.moves[:, now, later].mT @ misses
 
 

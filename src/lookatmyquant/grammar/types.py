@@ -62,8 +62,9 @@ def trellis(bits: int, state_bits: int = 12) -> Trellis:
 
 
 @term("type")
-def computed_trellis(bits: int) -> ComputedTrellis:
-    return ComputedTrellis(bits)
+def computed_trellis(bits: int, height: Literal[16, 32, 64] = 64) -> ComputedTrellis:
+    """A tile has at most `height` rows."""
+    return ComputedTrellis(bits, height=height)
 
 
 @term("type")

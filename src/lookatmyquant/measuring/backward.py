@@ -20,7 +20,7 @@ Gradients = list[Tensor | None]  # for tensors in the order that `_flowing` or `
 
 @dataclass(frozen=True)
 class Seen:
-    """Some tokens at one matrix or table."""
+    """Some tokens at one matrix or table. At a cache, each head of a window comes in turn."""
 
     inputs: Tensor  # [tokens, columns]
     gradient: Tensor  # [tokens, rows]
@@ -59,8 +59,9 @@ def differentiate(
     inputs: dict[str, tuple[Tensor, Routing | None]] = {}
     outputs: dict[str, Tensor] = {}
 
-    def record(name: str, forward: Callable[..., Tensor], x: Tensor, *routing: Routing) -> Tensor:
-        inputs[name], outputs[name] = (x.detach().flatten(0, -2), next(iter(routing), None)), forward(x, *routing)
+    def record(name: str, forward: Callable[..., Tensor], x: Tensor, *routing: Routing, **options: object) -> Tensor:
+        inputs[name] = x.detach().flatten(0, -2), next(iter(routing), None)
+        outputs[name] = forward(x, *routing, **options)
         return outputs[name]
 
     sources: list[Tensor] = []
@@ -68,8 +69,8 @@ def differentiate(
         hidden, shared = tree_map_only(Tensor, lambda x: x.detach().requires_grad_(), (batch.hidden, batch.shared))
         batch = replace(batch, hidden=hidden, shared=shared)
         sources = _flowing(batch)
-    fed = _fed(batch)
-    with torch.enable_grad(), intercepted({stack.sites[name]: partial(record, name) for name in watched}):
+    fed, sites = _fed(batch), {**stack.sites, **stack.caches}
+    with torch.enable_grad(), intercepted({sites[name]: partial(record, name) for name in watched}):
         result = stack.run(step, batch)
     if callable(above):
         above = [above(result.hidden.detach())]

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..codes.rescaling import unrepaired
 from ..effort import Settings
+from ..formats.native_pieces import ranked
 from ..grammar.curvature import Curvature, with_lookup
 from ..machine.heap import release_memory
 from ..machine.journal import Journal
@@ -18,16 +19,19 @@ from ..model.flow import Flow, distinct
 from ..model.products import squared_norms
 from ..model.stack import ENTRY, Batch, Held, Stack, batched
 from ..planning import Calibration
+from ..planning.menus import is_program
 from ..progress import track
 from ..text.calibration import Windows
 from .backward import Gradients, Seen, differentiate, fisher_noise
+from .caches import cache_damages
 from .menus import in_blocks, menu_of
 from .outputs import row_feedbacks
 from .subject import Subject
 from .tally import Tally, fitted, held_out
-from .trials import Damages, Menus, Trial, lookup_damages, tried
+from .trials import Damages, Menus, Trial, centred, lookup_damages, lookups_of, tried
+from .usage import token_ranks, with_allowance
 
-HEAD_ROWS = 8  # times the usual sample: a head has many rows, and very uneven ones
+HEAD_ROWS = 8  # times the usual sample: a head has many rows, and very uneven ones, unless it is in buckets
 TEMPER = 0.6  # the power of a token's squared gradient that weighs it in building
 UNREPAIRED = 0.9  # the share of a layer matrix's damage that is left once later matrices have been refitted
 
@@ -44,6 +48,8 @@ class _Gathered:
     left: dict[str, float]  # by piece: the share of its damage that feedback across rows leaves
     emphasis: list[tuple[str, Tensor]]  # with the kind of each stage
     lookups: dict[str, list[Tensor]]  # at the entry, by table: each batch's gradient, or its size if it is fitted
+    caches: list[Damages]  # each batch's share
+    uses: dict[str, Tensor]  # of the head, and of each stack of experts
 
 
 @dataclass
@@ -77,15 +83,23 @@ class Measurer:
 
     def _gather(self, step: int) -> _Gathered:
         exact = self.stack.read(self.source, step, distinct(self._flow.tokens) if step == ENTRY else None)
-        groups, tables = self.pieces.groups[step], self.pieces.tables if step == ENTRY else []
+        layout, groups = self.pieces.layout, self.pieces.groups[step]
+        tables = list(dict.fromkeys(table.weight for table in self.pieces.tables)) if step == ENTRY else []
+        caches = [cache for cache in layout.caches if cache.layers[0] == step]
         tallies = [Tally(group) for group in groups]
         lookups: dict[str, list[Tensor]] = defaultdict(list)
-        watched = [name for group in groups for name in group.stage.linears] + [table.weight for table in tables]
+        by_cache: list[Damages] = []
+        watched = [name for group in groups for name in group.stage.linears] + tables + [c.name for c in caches]
         task = partial(_backward, self.stack, step, held := self.stack.placed(exact), watched)
 
         def gather(batches: range, reducers: list[Reduce], whole: bool) -> None:
-            reducers += [partial(_looked_up, table.weight, whole) for table in tables]
-            takers = [tally.add for tally in tallies] + [lookups[table.name].append for table in tables]
+            reducers += [partial(_looked_up, table, whole) for table in tables]
+            reducers += [partial(cache_damages, caches if whole else [], layout.native, self.text.check.shape)]
+            takers: list[Any] = [
+                *(tally.add for tally in tallies),
+                *(lookups[name].append for name in tables),
+                by_cache.append,
+            ]
             results = self.machine.map(partial(task, reducers), map(partial(self._arriving, step), batches))
             for i, (below, fed, chunks) in zip(batches, results, strict=True):
                 self.journal.put(f"gradient{step}", i, below)
@@ -96,18 +110,32 @@ class Measurer:
                         take(part)
 
         gather(range(self._fit), [partial(fitted, group) for group in groups], False)
-        rows = self.settings.sample_rows * (HEAD_ROWS if step == self.stack.head else 1)
+        head = step == self.stack.head
+        parted = [tally for tally in tallies if layout.native and (head or tally.group.stage.routed)]
+        uses = {tally.group.stage.name: tally.use() for tally in parted}
+        for tally in parted:
+            tally.rank(self._ranks(tally.group.stage.name, uses[tally.group.stage.name]))
+        rows = self.settings.sample_rows * (HEAD_ROWS if head and not layout.native else 1)
         sampling: list[Reduce] = [partial(held_out, tally.group, tally.sample(exact, rows)) for tally in tallies]
         gather(range(self._fit, len(self._flow.tokens)), sampling, True)
         release_memory()
+        menus = {p.name: menu_of(p, layout, [exact[p.weight]]) for group in groups for p in group.pieces}
+        programs = any(is_program(kind) for menu in menus.values() for kind in menu)
         return _Gathered(
             step,
-            [trial for tally in tallies for trial in tally.trials(exact, self.text.check.shape[1])],
-            {p.name: menu_of(p, self.pieces.layout, [exact[p.weight]]) for group in groups for p in group.pieces},
+            [trial for tally in tallies for trial in tally.trials(exact, self.text.check.shape[1], programs)],
+            menus,
             {name: left for name, (_, left) in row_feedbacks(self.subject, step, held, self._flow, self._fit).items()},
             [(tally.group.stage.kind, torch.cat(tally.emphasis)) for tally in tallies],
             lookups,
+            by_cache,
+            uses,
         )
+
+    def _ranks(self, name: str, use: Tensor) -> Tensor:
+        if len(shape := self.source.shapes[name]) > 2:
+            return use.argsort(descending=True, stable=True)
+        return token_ranks(self.source, shape[0], self.text.fit, use)
 
     def _arriving(self, step: int, i: int) -> tuple[Batch, Gradients | int]:
         """A batch with the gradient of what `step` makes of it, or at the head a seed."""
@@ -121,30 +149,40 @@ class Measurer:
         return batch, above
 
     def _findings(self, found: _Gathered) -> dict[str, Any]:
-        pieces, trials, menus, lookup = self.pieces, found.trials, dict(found.menus), 0.0
-        if pieces.tied and found.step == self.stack.head:  # its H is not whole until its lookups have been seen
-            self.journal.put("head", 0, (tuple(trials.pop()), menus))
-        elif pieces.tied and found.step == ENTRY:
-            fields, own_menu = self.journal.get("head", 0, self.stack.device)
-            head = Trial(*fields)
-            lookup = (sum(found.lookups[pieces.tied][: self._fit]) / head.h.trace().cpu()).nan_to_num(0, 0).item()
-            trials.append(head := head._replace(h=with_lookup(head.h, lookup)))
-            menus |= own_menu
-        damages: list[Damages] = []
+        trace, trials, menus, lookup = self.pieces.trace, found.trials, dict(found.menus), 0.0
+        uses, head = found.uses, None
+        if found.step == self.stack.head:  # if it is tied, its H is not whole until its lookups have been seen
+            waiting = [tuple(trials.pop())] if trace.tied and trials else []
+            self.journal.put("head", 0, (waiting, menus, uses.get(trace.head.name)))
+        elif found.step == ENTRY:
+            waiting, own_menus, predicted = self.journal.get("head", 0, self.stack.device)
+            uses = uses | ({} if predicted is None else dict.fromkeys(trace.tables, predicted.cpu()))
+            for head in (Trial(*fields) for fields in waiting):
+                lookup = (sum(found.lookups[trace.table][: self._fit]) / head.h.trace().cpu()).nan_to_num(0, 0).item()
+                trials.append(head := head._replace(h=with_lookup(head.h, lookup)))
+                menus |= own_menus
+        ranks = {name: self._ranks(name, use) for name, use in uses.items()}
+        damages: list[Damages] = [{name: dict.fromkeys(menu, 0.0) for name, menu in menus.items()}, *found.caches]
         damping: dict[str, float] = {}
         for stage, amount, some in self.machine.map_encoders(partial(tried, menus), trials):
             damping[stage] = max(amount, damping.get(stage, 0))
             damages.append({n: {p: self._left_of(found, n, p) * d for p, d in some[n].items()} for n in some})
-        tokens, uses = self.text.check.unique(return_inverse=True)
-        for table in pieces.tables if found.step == ENTRY else ():
-            tied = table.name == pieces.tied
-            values = in_blocks(self.source, table, table.weight)
-            menu = menus[table.name] if tied else menu_of(table, pieces.layout, values)
-            rows = self.source.tensor(table.weight, tokens)
-            gradients = torch.cat(found.lookups[table.name][self._fit :])
-            curvature = Curvature(head.h, damping[head.stage]) if tied else None
-            damages.append({table.name: lookup_damages(menu, self.settings, rows, uses, gradients, curvature)})
-        return {"damages": damages, "damping": damping, "emphasis": found.emphasis, "lookup": lookup}
+        if found.step == ENTRY:
+            damages.append(self._lookups(found, ranks, menus, head and Curvature(head.h, damping[head.stage])))
+        return {"damages": damages, "damping": damping, "emphasis": found.emphasis, "lookup": lookup, "ranks": ranks}
+
+    def _lookups(self, found: _Gathered, ranks: dict[str, Tensor], menus: Menus, tied: Curvature | None) -> Damages:
+        source, damages = self.source, {}
+        used = {name: lookups_of(self.text.check, torch.cat(g[self._fit :])) for name, g in found.lookups.items()}
+        for table in (table.ranked(ranks.get(table.parameter)) for table in self.pieces.tables):
+            tokens, gradients = used[table.weight]
+            menu = menus.get(table.name) or menu_of(table, self.pieces.layout, in_blocks(source, table, table.weight))
+            distinct, places = tokens[inside := torch.isin(tokens, table.rows)].unique(return_inverse=True)
+            rows = centred(table, source.tensor(table.weight, distinct))
+            sample = rows[:: max(1, len(rows) // self.settings.sample_rows)]
+            looked_up = squared_norms(rows, 1)[places], gradients[inside]
+            damages[table.name] = lookup_damages(menu, sample, looked_up, tied if self.pieces.is_tied(table) else None)
+        return damages
 
     def _left_of(self, found: _Gathered, piece: str, program: str) -> float:
         """The share of a trial's damage that is still there once the file is built and tuned."""
@@ -156,7 +194,7 @@ class Measurer:
     def _summary(self) -> tuple[Damages, Calibration]:
         damages: Damages = defaultdict(lambda: defaultdict(float))
         damping: dict[str, float] = {}
-        lookup = 0.0
+        lookup, ranks = 0.0, dict[str, Tensor]()
         emphasis: dict[str, tuple[Any, int]] = defaultdict(lambda: (0, 0))  # its sum, and the stages in it
         for found in self.journal.series("findings"):
             for name, by_program in (item for some in found["damages"] for item in some.items()):
@@ -166,8 +204,9 @@ class Measurer:
                 emphasis[kind] = emphasis[kind][0] + values / (values.mean() or 1), emphasis[kind][1] + 1
             damping |= found["damping"]
             lookup += found["lookup"]
+            ranks |= found["ranks"]
         text = self.text
-        return damages, Calibration(
+        return with_allowance(damages, ranked(self.pieces, ranks), self.source), Calibration(
             origin=text.origin,
             fit=text.fit.int().numpy(),
             check=text.check.int().numpy(),
@@ -175,6 +214,7 @@ class Measurer:
             emphasis={k: _tempered((total / n).view_as(text.fit)).half().numpy() for k, (total, n) in emphasis.items()},
             damping=damping,
             lookup=lookup,
+            ranks={name: order.int().numpy() for name, order in ranks.items()},
         )
 
 

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from ..codes.bounds import is_finite
-from ..formats.pieces import Group, Piece
+from ..formats.pieces import Piece, offsetting
 from ..grammar.rows import RowFeedback, in_runs
 from ..model.flow import Flow
 from ..model.products import squared_norms
-from ..model.stack import ENTRY, Batch, Held, Stack, intercepted
+from ..model.stack import Batch, Held, Stack, intercepted
 from .subject import Subject
 
 BATCHES = 5  # at most; the last is held out
@@ -33,14 +33,11 @@ def row_feedbacks(
     subject: Subject, step: int, held: Held, flow: Flow, fit: int
 ) -> dict[str, tuple[RowFeedback, float]]:
     """By piece, where it pays: the feedback, and the share of damage that it leaves. Only `fit` batches are used."""
-    stack, groups = subject.stack, subject.pieces.groups[step]
-    if fit < 2 or not groups or not ENTRY < step < stack.head:
-        return {}
-    *inner, last = _first_part(groups, f"{stack.path}.{step}.")
-    if not (pieces := [piece for group in inner if not group.stage.routed for piece in group.pieces]):
+    stack, (pieces, last) = subject.stack, offsetting(subject.pieces.groups[step], subject.pieces.trace, step)
+    if fit < 2 or not pieces:
         return {}
     batches = torch.linspace(0, fit - 1, max(2, min(BATCHES, fit // 3))).long().tolist()
-    task = partial(_curvatures, stack, step, held, pieces, last.stage.linears[0])
+    task = partial(_curvatures, stack, step, held, pieces, last)
     *parts, held_out = subject.machine.map(task, ((flow.batch(step, i), i) for i in batches))
     found = {}
     for piece in pieces:
@@ -49,12 +46,6 @@ def row_feedbacks(
         if is_finite(g * sizes.max() ** 2) and (g * sizes.max() ** 2).any():
             found[piece.name] = RowFeedback.fitted(g, held_out[piece.name], sizes)
     return {name: (feedback, left) for name, (feedback, left) in found.items() if left < WORTHWHILE}
-
-
-def _first_part(groups: Sequence[Group], layer: str) -> list[Group]:
-    """The stages in the same child of the layer as the first."""
-    part = layer + groups[0].stage.name.removeprefix(layer).split(".")[0] + "."
-    return [group for group in groups if group.stage.name.startswith(part)]
 
 
 def _curvatures(

@@ -10,7 +10,7 @@ from ..files import check_writable
 from ..machine.cache import cache_path
 from ..machine.journal import resumable
 from ..planning import ModelId, Option, Profile, load_profile
-from ..planning.layout import BLOCKS
+from ..planning.menus import decode_ops
 from ..progress import say
 from ..text.calibration import Windows
 from .curvature import Measurer
@@ -18,10 +18,12 @@ from .subject import Subject
 from .weights import by_weights
 
 
-def measure_profile(subject: Subject, text: Windows | None, effort: Effort, seed: int) -> Profile:
+def measure_profile(
+    subject: Subject, text: Windows | None, effort: Effort, seed: int, method: str = "curvature"
+) -> Profile:
     source, layout, settings = subject.source, subject.pieces.layout, SETTINGS[effort]
     model = ModelId(name=source.name, revision=source.revision, fingerprint=source.fingerprint)
-    key = subject.key, text and text.key, effort, seed
+    key = subject.key, text and text.key, effort, seed, method
     with resumable(source.name, "measure", key) as journal:
         if cached := _cached(path := cache_path(".json", key)):
             return cached.model_copy(update={"model": model, "layout": layout})  # the name and header are not content
@@ -34,7 +36,7 @@ def measure_profile(subject: Subject, text: Windows | None, effort: Effort, seed
                 raise InputError(f"{source.name} gives NaN or infinity when it runs. Use an undamaged copy.") from error
         options = {
             piece.name: tuple(
-                Option(program=kind, bytes=piece.bytes_as(kind), damage=damage, decode_ops=min(2, BLOCKS[kind][0]))
+                Option(program=kind, bytes=piece.bytes_as(kind), damage=damage, decode_ops=decode_ops(kind))
                 for kind, damage in damages[piece.name].items()
             )
             for piece in layout.pieces
@@ -45,6 +47,7 @@ def measure_profile(subject: Subject, text: Windows | None, effort: Effort, seed
             effort=effort,
             seed=seed,
             options=options,
+            caches={cache.name: damages[cache.name] for cache in layout.caches if calibration},
             calibration=calibration,
             rewrite=source.rewrite,
         )

@@ -1,7 +1,7 @@
 """What one stage keeps from the backward pass: H from the fit tokens, and samples from the held-out ones."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from ..formats.pieces import Group
 from ..model.products import ExpertMoments, Moments, expert_h, squared_norms, strips, weighted
 from ..model.stack import Held
 from .backward import Seen
-from .trials import Trial
+from .trials import Trial, centred
 
 EXPERTS = 6  # of a stack, that stand for all of them
 
@@ -96,18 +96,29 @@ class Tally:
         self.emphasis.append(part.emphasis.cpu())
         self._by_row = {name: total + self._by_row.get(name, 0) for name, total in part.by_row.items()}
 
+    def use(self) -> Tensor:
+        """How often each expert was picked; or, at the head, the summed probability of each token."""
+        if self.group.stage.routed:
+            return self._moments.counts()
+        return self._by_row[self.group.stage.linears[0]].cpu()
+
+    def rank(self, order: Tensor) -> None:
+        self.group = replace(self.group, pieces=[piece.ranked(order) for piece in self.group.pieces])
+
     def sample(self, weights: Held, count: int) -> dict[str, RowSample]:
         """By piece; the rows are counted in its weight."""
+        norms = {}
         for piece in self.group.pieces:
-            matrix = piece.matrix(weights[piece.weight])
-            sizes = torch.cat([squared_norms(part, -1) for part in matrix.split(4096 if matrix.ndim == 2 else 1)])
-            sizes = sizes if matrix.ndim == 2 else sizes.mean(0)
-            found = sample_rows((self._by_row[piece.weight].cpu() * sizes)[piece.rows], count)
+            if piece.weight not in norms:
+                matrix = piece.matrix(weights[piece.weight])
+                sizes = torch.cat([squared_norms(part, -1) for part in matrix.split(4096 if matrix.ndim == 2 else 1)])
+                norms[piece.weight] = sizes if matrix.ndim == 2 else sizes.mean(0)
+            found = sample_rows((self._by_row[piece.weight].cpu() * norms[piece.weight])[piece.rows], count)
             self._samples[piece.name] = RowSample(piece.rows[found.rows], found.stands_for)
         return self._samples
 
-    def trials(self, weights: Held, length: int) -> Iterator[Trial]:
-        """One, or one for each sampled expert. `length` is that of a window."""
+    def trials(self, weights: Held, length: int, whole: bool) -> Iterator[Trial]:
+        """One, or one for each sampled expert. `length` is that of a window. Users' programs need `whole` matrices."""
         group, parts = self.group, self._held_out
         starts = torch.tensor([0, *(int(part.tokens.max()) + 1 for part in parts)]).cumsum(0)
         windows = torch.cat([part.tokens + start for part, start in zip(parts, starts, strict=False)]) // length
@@ -115,18 +126,24 @@ class Tally:
         gradients = {name: torch.cat([part.gradients[name] for part in parts]) for name in self._samples}
         matrices = {piece: piece.matrix(weights[piece.weight]) for piece in group.pieces}
 
-        def trial(h: Tensor, used: Tensor | slice, expert: Any, stands_for: float) -> Trial:
-            rows = {p.name: p.ordered(matrix[expert][self._samples[p.name].rows]) for p, matrix in matrices.items()}
-            some = {name: gradient[used] for name, gradient in gradients.items()}
-            return Trial(group.stage.name, h, inputs[used], windows[used], some, rows, stands_for / int(starts[-1]))
+        def trial(h: Tensor, used: Tensor | slice, expert: int | None, stands_for: float) -> Trial:
+            own = {p: matrices[p] if expert is None else matrices[p][expert] for p in group.holding(expert)}
+            rows = {p.name: centred(p, p.ordered(matrix[self._samples[p.name].rows])) for p, matrix in own.items()}
+            wholes = {
+                p.name: (matrix, self._samples[p.name].rows) for p, matrix in own.items() if whole and not p.bucket
+            }
+            some, scale = {name: gradients[name][used] for name in rows}, stands_for / int(starts[-1])
+            return Trial(group.stage.name, h, inputs[used], windows[used], some, rows, wholes, scale)
 
         if not group.stage.routed:
-            yield trial(self._moments.h(), slice(None), ..., 1)
+            yield trial(self._moments.h(), slice(None), None, 1)
             return
         # An expert counts as often, and as strongly, as the router picks it.
         experts, prior = torch.cat([part.experts for part in parts]), self._moments.prior(group.private)
         energy = squared_norms(inputs, 1) * squared_norms(torch.hstack(list(gradients.values())), 1)
-        picked = experts.unique()
-        chosen = sample_rows(experts.bincount(energy.cpu())[picked], EXPERTS, trust=1000)
-        for expert, stands_for in zip(picked[chosen.rows].tolist(), chosen.stands_for.tolist(), strict=True):
-            yield trial(expert_h(self._moments.inputs(expert), prior), experts == expert, expert, stands_for)
+        picked, totals = experts.unique(), experts.bincount(energy.cpu())
+        groups = [picked[torch.isin(picked, p.experts)] for p in group.pieces if p.experts is not None] or [picked]
+        for some in groups:
+            chosen = sample_rows(totals[some], max(EXPERTS // len(groups), 3), trust=1000)
+            for expert, stands_for in zip(some[chosen.rows].tolist(), chosen.stands_for.tolist(), strict=True):
+                yield trial(expert_h(self._moments.inputs(expert), prior), experts == expert, expert, stands_for)

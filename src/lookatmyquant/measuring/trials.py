@@ -1,6 +1,7 @@
 """Encode a sample of rows with each real code, and weigh the error by held-out gradients."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from statistics import fmean
 from typing import NamedTuple
 
@@ -9,10 +10,11 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from ..codes.matmul import linear
-from ..effort import Settings
+from ..formats.pieces import Piece
 from ..grammar.curvature import Curvature, fitted_curvature
 from ..grammar.encode import encode
 from ..model.products import squared_norms, weighted
+from ..planning.menus import BAND, TRELLISES, is_program
 
 TRIES = 32  # enough to rank the types; see `Settings.refinement`
 
@@ -29,6 +31,7 @@ class Trial(NamedTuple):
     windows: Tensor  # [tokens]: which each is from
     gradients: dict[str, Tensor]  # by piece, [tokens, sampled rows]
     rows: dict[str, Tensor]  # by piece, [sampled rows, columns]
+    wholes: dict[str, tuple[Tensor, Tensor]]  # by piece: its matrix, and which rows those are
     scale: float  # from a sum over these tokens to a mean over all
 
 
@@ -39,7 +42,7 @@ def tried(menus: Menus, trial: Trial) -> tuple[str, float, Damages]:
     by_window = (trial.windows.unique()[:, None] == trial.windows).to(inputs.device, torch.float32)
     programs = list(dict.fromkeys(program for name in trial.rows for program in menus[name]))
     effects: dict[str, dict[str, tuple[float, float]]] = {name: {} for name in trial.rows}
-    for program, error in _errors(programs, torch.cat([*trial.rows.values()]), curvature):
+    for program, error in _errors(programs, partial(_trial_error, menus, trial, curvature)):
         outputs = linear(inputs, error.to(inputs)).split(sizes, 1)
         for (name, gradient), output in zip(trial.gradients.items(), outputs, strict=True):
             effect = output.float().mul_(gradient)  # [tokens, rows]
@@ -54,27 +57,43 @@ def tried(menus: Menus, trial: Trial) -> tuple[str, float, Damages]:
 
 
 def lookup_damages(
-    menu: Sequence[str], settings: Settings, rows: Tensor, uses: Tensor, gradients: Tensor, curvature: Curvature | None
+    menu: Sequence[str], sample: Tensor, looked_up: tuple[Tensor, Tensor], curvature: Curvature | None
 ) -> dict[str, float]:
-    """Of a table's `rows`, which held-out tokens select by `uses` [windows, length], with `gradients` [tokens, width].
+    """Of some of a table's rows. `looked_up` has the squared size of each that was used, and its gradient.
 
-    A row counts as often as it is looked up. A few frequent rows carry this damage, so their luck in rounding is
-    averaged out over the directions of other rows' errors.
+    A few frequent rows carry this damage, so their luck in rounding is averaged out over the errors of a `sample`.
     """
-    # Every use of a row in one window adds up before it is squared.
-    pairs, places = (uses + len(rows) * torch.arange(len(uses))[:, None]).unique(return_inverse=True)
-    summed = torch.zeros(len(pairs), gradients.shape[1]).index_add_(0, places.flatten(), gradients.float())
-    sample = rows[:: max(1, len(rows) // settings.sample_rows)]
-    sizes, damages = squared_norms(rows, 1)[pairs % len(rows)], dict.fromkeys(menu, 0.0)
-    for program, error in _errors(menu, sample, curvature):
-        relative = squared_norms(error, 1).sum().item() / squared_norms(sample, 1).sum().item()
-        effects = linear(summed, normalize(error, dim=1)).square().mean(1) * sizes
-        damages[program] = relative * effects.sum().item() / (2 * uses.numel())
+    (sizes, gradients), damages = looked_up, dict.fromkeys(menu, 0.0)
+    for program, error in _errors(menu, partial(error_of, sample, curvature)) if len(sizes) else ():
+        relative = squared_norms(error, 1).sum().item() / (squared_norms(sample, 1).sum().item() or 1)
+        damages[program] = relative * (linear(gradients, normalize(error, dim=1)).square().mean(1) * sizes).sum().item()
     return damages
 
 
-def _errors(menu: Sequence[str], rows: Tensor, curvature: Curvature | None) -> Iterator[tuple[str, Tensor]]:
-    for program in menu:
-        error = encode(program, rows, curvature, TRIES).dense() - rows.cpu()
-        if error.any():
-            yield program, error
+def lookups_of(windows: Tensor, gradients: Tensor) -> tuple[Tensor, Tensor]:
+    """Each token of each window once, with its gradient: all its uses there add up before they are squared."""
+    span = int(windows.max()) + 1
+    pairs, places = (windows + span * torch.arange(len(windows))[:, None]).unique(return_inverse=True)
+    summed = torch.zeros(len(pairs), gradients.shape[1]).index_add_(0, places.flatten(), gradients.float())
+    return pairs % span, summed / (2 * windows.numel()) ** 0.5
+
+
+def centred(piece: Piece, rows: Tensor) -> Tensor:
+    """As a code sees them. A bucket's mean is stored apart."""
+    return (rows - rows.float().mean(0)).to(rows.dtype) if piece.bucket and len(rows) > 1 else rows
+
+
+def error_of(rows: Tensor, curvature: Curvature | None, program: str, tries: int = TRIES) -> Tensor:
+    filled = rows[torch.arange(len(rows) + -len(rows) % BAND) % len(rows)] if program in TRELLISES else rows
+    return encode(program, filled, curvature, tries).dense()[: len(rows)] - rows.cpu()
+
+
+def _trial_error(menus: Menus, trial: Trial, curvature: Curvature, program: str) -> Tensor:
+    if not is_program(program):
+        return error_of(torch.cat([*trial.rows.values()]), curvature, program)
+    wholes = ((program in menus[name], *trial.wholes[name]) for name in trial.rows)
+    return torch.cat([(error_of(w, curvature, program) if fits else 0 * w.float())[rows] for fits, w, rows in wholes])
+
+
+def _errors(menu: Sequence[str], error: Callable[[str], Tensor]) -> Iterator[tuple[str, Tensor]]:
+    return ((program, found) for program in menu if (found := error(program)).any())

@@ -3,12 +3,11 @@
 import torch
 
 from ..effort import Settings
-from ..grammar.encode import encode
 from ..model.source import HEAD
 from ..progress import track
 from .menus import in_blocks, menu_of
 from .subject import Subject
-from .trials import Damages
+from .trials import Damages, centred, error_of
 
 # The same relative error costs about this many times more, for each layer of the model, than in one layer's matrix.
 HEAD_COST = 2.0
@@ -27,9 +26,11 @@ def by_weights(subject: Subject, settings: Settings) -> Damages:
         else:
             menu = menu_of(piece, pieces.layout, [weight := source.tensor(name)])
             rows = _spaced(piece.matrix(weight)[..., piece.rows, :].flatten(0, -2), settings.sample_rows)
-        rows = piece.ordered(rows).double()
+        rows = centred(piece, piece.ordered(rows)).double()
         cost = stack.head * (HEAD_COST * head + LOOKUP_COST * (piece.name in tables)) or 1
-        errors = {program: encode(program, rows, None, settings.tries).dense() - rows for program in menu}
+        if piece.bucket or piece.experts is not None:  # no text says which are used most
+            cost *= len(piece.rows if piece.experts is None else piece.experts) / source.shapes[piece.parameter][0]
+        errors = {program: error_of(rows, None, program, settings.tries) for program in menu}
         size = rows.square().sum().item() or 1
         damages[piece.name] = {program: cost * error.square().sum().item() / size for program, error in errors.items()}
     return damages

@@ -1,18 +1,45 @@
 """Causal attention as plain matrix products. On a CPU that is two to four times as fast as torch's fused kernel."""
 
 import sys
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, get_args
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
+from ..codes.cache import rounded
+from ..planning.caches import Side, cache_name
+from ..planning.menus import EXACT_CACHE
 from .loading import quiet
 
 NAME = "lookatmyquant"
 # Any other option, such as soft-capping or sinks, is left to the family's own code.
 PLAIN = {"scaling", "dropout", "sliding_window", "position_ids", "use_cache", "logits_to_keep", "output_router_logits"}
 CHUNK = 128  # queries at a time: their scores stay in cache, and keys after the last of them are skipped
+
+
+class Kept(nn.Module):
+    """A layer's keys or values pass through this on their way to attention, as if through a cache of some type."""
+
+    def __init__(self, kind: str) -> None:
+        super().__init__()
+        self.kind = kind
+
+    def forward(self, x: Tensor, window: int | None) -> Tensor:
+        """[windows, heads, length, width]."""
+        return rounded(x, self.kind)
+
+
+def install_caches(layers: Iterable[nn.Module], types: Mapping[str, str]) -> dict[str, Kept]:
+    """By name. A layer that has no attention never calls its own."""
+    caches: dict[str, Kept] = {}
+    for i, layer in enumerate(layers):
+        pair = {name: Kept(types.get(name, EXACT_CACHE)) for name in (cache_name(i, side) for side in get_args(Side))}
+        for module in layer.modules():
+            vars(module)["kept"] = tuple(pair.values())
+        caches |= pair
+    return caches
 
 
 def use_fast_attention(model: PreTrainedModel) -> None:
@@ -29,6 +56,8 @@ def _attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
     """`attention_mask` is None for plain causal attention, or else true where a query may see a key."""
+    if kept := vars(module).get("kept"):
+        key, value = (site(x, window=options.get("sliding_window")) for site, x in zip(kept, (key, value), strict=True))
     batch, heads, length, width = query.shape
     past = key.shape[2] - length
     if any(value is not None and name not in PLAIN for name, value in options.items()):

@@ -42,6 +42,9 @@ class ExpertMoments:
         """The rows in order of expert, and how many each has."""
         self._parts.append(part[0].split(part[1]))
 
+    def counts(self) -> Tensor:
+        return torch.tensor([list(map(len, part)) for part in self._parts]).sum(0)
+
     def inputs(self, expert: int) -> Tensor:
         return torch.cat([part[expert] for part in self._parts])
 

@@ -2,7 +2,7 @@
 
 import math
 import pickle
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ..errors import InputError
 from ..machine.resources import CPU
-from .attention import use_fast_attention
+from .attention import install_caches, use_fast_attention
 from .shortcuts import add_shortcuts
 from .sites import Lookup, install_sites
 from .source import HEAD, skeleton
@@ -53,7 +53,15 @@ def batched(windows: Tensor) -> list[Tensor]:
 class Stack:
     """A model that holds no weights. It is given a step's while it runs it."""
 
-    def __init__(self, config: Any, dtype: torch.dtype, device: torch.device = CPU, shortcuts: bool = False) -> None:
+    def __init__(
+        self,
+        config: Any,
+        dtype: torch.dtype,
+        device: torch.device = CPU,
+        shortcuts: bool = False,
+        cache: Mapping[str, str] | Iterable[tuple[str, str]] = (),
+    ) -> None:
+        """`cache` gives the type of any layer's keys or values that are to be rounded."""
         model = _skeleton(config, device)
         if shortcuts:
             add_shortcuts(model)
@@ -63,7 +71,7 @@ class Stack:
         self.sites = install_sites(model, dtype)
         self.tables = [name for name, site in self.sites.items() if isinstance(site, Lookup)]
         self.boxed = False  # whether a layer returns a tuple; tracing finds out
-        self._recipe = pickle.dumps(config), dtype, device, shortcuts
+        self._recipe = pickle.dumps(config), dtype, device, shortcuts, tuple(dict(cache).items())
         self.head = depth = model.config.num_hidden_layers
         modules = dict(model.named_modules())
         lists = [path for path, module in modules.items() if isinstance(module, nn.ModuleList) and len(module) == depth]
@@ -71,6 +79,7 @@ class Stack:
             raise InputError(f"A {model.config.model_type} model has no plain list of layers. Use another model.")
         self.path = lists[0]
         self.layers: Any = modules[self.path]
+        self.caches = install_caches(self.layers, dict(cache))
         self.head_weight = next(name for name, site in self.sites.items() if site is model.get_output_embeddings())
         self._names: dict[int, list[str]] = {step: [] for step in range(ENTRY, depth)}
         for name in model.state_dict().keys():  # noqa: SIM118

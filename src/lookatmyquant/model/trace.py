@@ -15,6 +15,7 @@ from transformers import DynamicCache
 from transformers.pytorch_utils import Conv1D
 
 from ..errors import InputError
+from ..planning.caches import Cache
 from .loading import quiet
 from .sites import Experts, Lookup
 from .stack import ENTRY, Batch, Stack, intercepted
@@ -46,6 +47,8 @@ class Trace:
     entry: list[Stage]
     stages: list[list[Stage]]  # each layer's, in the order that they run
     head: Stage
+    caches: tuple[Cache, ...]
+    state_bytes: int  # that recurrent layers keep for one sequence
 
     @property
     def table(self) -> str:
@@ -101,7 +104,7 @@ def _trace(stack: Stack) -> Trace:
         return output
 
     tokens = torch.arange(1, PROBE + 1, device=stack.device)[None]
-    with intercepted({stack.layers[0]: partial(record, "", stack.layers[0])}):
+    with intercepted({stack.layers[0]: partial(record, "", stack.layers[0])}), _noting_caches(stack) as caches:
         whole = stack.model(tokens, use_cache=False).logits[0]
     stack.boxed = isinstance(calls[0].output, tuple)
 
@@ -119,7 +122,37 @@ def _trace(stack: Stack) -> Trace:
     model, embedding = stack.model, stack.model.get_input_embeddings().lookup
     tables = sorted(stack.tables, key=lambda name: stack.sites[name] is not embedding)
     head = tables[0] if getattr(model.config, "tie_word_embeddings", False) else stack.head_weight
-    return Trace(tables, stages[0], stages[1:], Stage(head, (stack.head_weight,)))
+    return Trace(tables, stages[0], stages[1:], Stage(head, (stack.head_weight,)), tuple(caches), _state_bytes(stack))
+
+
+@contextmanager
+def _noting_caches(stack: Stack) -> Iterator[list[Cache]]:
+    """Layers that are given the very same tensor share a cache."""
+    caches: list[Cache] = []
+    seen: list[Tensor] = []
+
+    def note(name: str, forward: Callable[..., Tensor], x: Tensor, window: int | None) -> Tensor:
+        _, layer, side = name.split(".")
+        if (i := next((i for i, other in enumerate(seen) if other is x), None)) is not None:
+            caches[i] = caches[i].model_copy(update={"layers": (*caches[i].layers, int(layer))})
+        elif all(cache.name != name for cache in caches):
+            seen.append(x)
+            caches.append(Cache(side=side, layers=(int(layer),), heads=x.shape[1], width=x.shape[3], window=window))  # type: ignore[arg-type]
+        return forward(x, window)
+
+    with intercepted({site: partial(note, name) for name, site in stack.caches.items()}):
+        yield caches
+
+
+def _state_bytes(stack: Stack) -> int:
+    """In float32."""
+    cache = DynamicCache(config=stack.model.config)
+    recurrent: list[Any] = [layer for layer in cache.layers if hasattr(layer, "recurrent_states")]
+    if not recurrent:
+        return 0
+    stack.model(torch.ones(1, PROBE, dtype=torch.long, device=stack.device), cache=cache, logits_to_keep=1)
+    states = tree_leaves([(layer.conv_states, layer.recurrent_states) for layer in recurrent])
+    return sum(4 * state.numel() for state in states if isinstance(state, Tensor))
 
 
 @contextmanager

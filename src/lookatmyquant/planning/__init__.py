@@ -4,7 +4,8 @@ from ..effort import Effort
 from .allocate import check_feasible, kept_choices, make_plan, replan
 from .budget import Budget
 from .calibration import Calibration
-from .layout import GGUF_MENU, Layout, Tensor, fitting_types
+from .layout import Layout, Tensor, fitting_types
+from .menus import GGUF_MENU
 from .pins import Pin, parse_pins
 from .plan import Plan, load_plan
 from .profile import Option, Profile, load_profile

@@ -1,23 +1,34 @@
 """From a profile and a budget to a plan."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from decimal import ROUND_CEILING, Context, Decimal
 
 from ..errors import InputError
 from .budget import Budget
-from .layout import Layout, fitting_types, padded
+from .layout import Layout, Tensor, fitting_types
+from .limits import WHOLE_CACHE, Limit, limits_of, max_price, price_of, price_on
+from .menus import EXACT_CACHE, decode_ops
 from .pins import Pin, parse_pins, pinned_types
 from .plan import Plan
-from .profile import Option, Profile
-from .solver import least_damage, least_price, total
+from .profile import Profile
+from .solver import least_damage_within, least_price
+from .targets import DISK
+from .tiers import allowed, check_tier, tier_recipe
 
 SAFETY = 0.95  # aim a little lower after a miss, since each try costs a whole build
+
+Menus = Mapping[str, Mapping[str, float]]  # the damage of each type, by piece or cache
 
 
 def check_feasible(layout: Layout, budget: Budget, pins: Sequence[Pin] = ()) -> None:
     """Refuse, with no measuring, pins and budgets that no plan could meet."""
-    _check_room(layout, budget, layout.file_bytes(smallest_types(layout, pins)), bool(pins))
+    pieces = {piece.name: dict.fromkeys(fitting_types(piece), 0.0) for piece in layout.pieces}
+    caches = {cache.name: dict.fromkeys(cache.types(layout.native), 0.0) for cache in layout.caches}
+    menus = _menus(layout, pieces, caches, budget, pins)
+    if budget.max_kl is None:
+        _within_budget(layout, menus, budget, bool(pins))
 
 
 def smallest_types(layout: Layout, pins: Sequence[Pin]) -> dict[str, str]:
@@ -27,75 +38,137 @@ def smallest_types(layout: Layout, pins: Sequence[Pin]) -> dict[str, str]:
 
 def make_plan(profile: Profile, budget: Budget, pins: Sequence[Pin] = ()) -> Plan:
     layout = profile.layout
-    pinned = pinned_types(layout, pins)
-    menus = {piece.name: _menu(profile, piece.name, pinned.get(piece.name)) for piece in layout.pieces}
-    prices = [[padded(option.bytes) for option in menu] for menu in menus.values()]
-    damages = [[option.damage for option in menu] for menu in menus.values()]
-    max_bytes = budget.max_bytes(layout)
-    if max_bytes is not None:
-        smallest = layout.fixed_bytes + sum(map(min, prices))
-        _check_room(layout, budget, smallest, bool(pinned))
-        # A stock file from another converter may describe itself in fewer bytes, so stay a little below ours.
-        margin = min(1024, max_bytes // 10_000, max_bytes - smallest) if budget.like else 0
-        choice = least_damage(prices, damages, max_bytes - margin - layout.fixed_bytes)
+    if budget.quantizes_cache and layout.caches and not profile.caches:
+        raise InputError(f"{budget.text} weighs the cache here, which takes text. Measure with calibration.")
+    menus = _menus(layout, profile.damages, profile.caches, budget, pins)
+    if budget.max_kl is None:
+        types = _within_budget(layout, menus, budget, bool(pins))
     else:
-        assert budget.max_kl is not None
-        _check_reachable(profile, budget.max_kl, math.fsum(map(min, damages)), bool(pinned))
-        choice = least_price(prices, damages, budget.max_kl)
-    pieces = {name: menus[name][option].program for name, option in zip(menus, choice, strict=True)}
+        types = _within_kl(profile, menus, budget, bool(pins))
+    pieces = {piece.name: types[piece.name] for piece in layout.pieces}
+    cache = {cache.name: types.get(cache.name) or types.get(WHOLE_CACHE, EXACT_CACHE) for cache in layout.caches}
+    priced = max_price(layout, budget) is not None or (budget.max_kl and budget.target != DISK)
     return Plan(
         model=profile.model,
         budget=budget.text,
-        like=budget.like,
+        like=tier_recipe(budget.tier) if budget.tier else budget.like,
         max_kl=budget.max_kl,
         pins=tuple(map(str, pins)),
-        max_bytes=max_bytes,
+        max_bytes=budget.max_bytes(layout),
         bytes=layout.file_bytes(pieces),
-        predicted_kl=None if profile.calibration is None else total(damages, choice),
+        predicted_kl=math.fsum(menus[name][kind] for name, kind in types.items()) if profile.calibration else None,
+        target=None if budget.target == DISK else budget.target,
+        price=price_of(layout, budget.target, pieces, cache) if priced else None,
         effort=profile.effort,
         seed=profile.seed,
+        native=layout.native,
         pieces=pieces,
+        cache=cache if budget.quantizes_cache else {},
+        flags=_flags(budget, types) if budget.quantizes_cache and WHOLE_CACHE in types else (),
         calibration=profile.calibration,
         rewrite=profile.rewrite,
+        measured=profile.packed(),
     )
 
 
 def replan(profile: Profile, plan: Plan, measured_kl: float, pins: Sequence[Pin]) -> Plan:
     """A plan for the same `max_kl`, after the file built from `plan` measured above it."""
     assert plan.max_kl is not None
-    damages = {name: {option.program: option.damage for option in options} for name, options in profile.options.items()}
+    budget, damages = _budget(plan), profile.damages
     predicted = math.fsum(damages[name].get(kind, 0) for name, kind in plan.types_for(profile.layout).items())
-    least = math.fsum(
-        min(option.damage for option in _menu(profile, name, pin))
-        for name, pin in (dict.fromkeys(damages) | pinned_types(profile.layout, pins)).items()
-    )
+    least = math.fsum(min(menu.values()) for menu in _menus(profile.layout, damages, {}, budget, pins).values())
     if predicted <= least:
         raise InputError(
             f"The closest file possible measures KL {_rounded_up(measured_kl, 1)}, which is over {plan.max_kl}. "
             "Give a larger --max-kl, or drop pins and edits."
         )
-    target = max(least, predicted * SAFETY * plan.max_kl / measured_kl, math.ulp(0))
-    tighter = make_plan(profile, Budget(plan.budget, max_kl=target), pins)
-    return tighter.model_copy(update={"max_kl": plan.max_kl, "max_bytes": plan.max_bytes})
+    aim = max(least, predicted * SAFETY * plan.max_kl / measured_kl, math.ulp(0))
+    tighter = make_plan(profile, replace(budget, max_kl=aim), pins)
+    return tighter.model_copy(update={"max_kl": plan.max_kl, "max_bytes": plan.max_bytes, "cache": plan.cache})
 
 
 def kept_choices(profile: Profile, plan: Plan) -> tuple[Pin, ...]:
     """A `max_kl` plan's pins, and each edit made to it as one more."""
     pins = parse_pins(plan.pins)
-    made = make_plan(profile, Budget.of(plan.budget), pins).pieces  # `max_kl` itself may have been edited
-    types = plan.types_for(profile.layout)
+    budget = replace(Budget.of(plan.budget), target=plan.target or DISK)  # `max_kl` itself may have been edited
+    made, types = make_plan(profile, budget, pins).pieces, plan.types_for(profile.layout)
     chosen = pinned_types(profile.layout, pins)
     return tuple(Pin(name, kind) for name, kind in types.items() if name in chosen or kind != made[name])
 
 
-def _menu(profile: Profile, name: str, pin: str | None) -> list[Option]:
-    options = profile.options[name]
-    menu = [option for option in options if pin in (None, option.program)]
-    if not menu:
-        measured = ", ".join(option.program for option in options)
-        raise InputError(f"The profile did not measure {name} as {pin}. Pin it to one of {measured}.")
-    # The solver keeps the first of equals, so a tie goes to the option that decodes fastest.
-    return sorted(menu, key=lambda option: (option.bytes, option.decode_ops))
+def solved(menus: Menus, limits: Sequence[Limit]) -> dict[str, str] | None:
+    """The types of least damage within every limit, if there are any."""
+    prices = [([[limit.price(name, kind) for kind in menus[name]] for name in menus], limit.most) for limit in limits]
+    choice = least_damage_within(prices, [list(menu.values()) for menu in menus.values()])
+    return None if choice is None else _named(menus, choice)
+
+
+def _named(menus: Menus, choice: Sequence[int]) -> dict[str, str]:
+    return {name: list(menu)[option] for (name, menu), option in zip(menus.items(), choice, strict=True)}
+
+
+def _flags(budget: Budget, types: Mapping[str, str]) -> tuple[str, ...]:
+    kind, target = types[WHOLE_CACHE].lower(), budget.target
+    return "-c", str(target.context * target.batch), "-np", str(target.batch), "-fa", "on", "-ctk", kind, "-ctv", kind
+
+
+def _budget(plan: Plan) -> Budget:
+    return Budget(plan.budget, max_kl=plan.max_kl, target=plan.target or DISK)
+
+
+def _menus(layout: Layout, pieces: Menus, caches: Menus, budget: Budget, pins: Sequence[Pin]) -> Menus:
+    """What the pins and the budget leave to choose from."""
+    if budget.tier:
+        check_tier(layout, budget.tier)
+    pinned = pinned_types(layout, pins)
+
+    def menu(piece: Tensor) -> dict[str, float]:
+        measured, pin = pieces[piece.name], pinned.get(piece.name)
+        if pin and pin not in measured:
+            raise InputError(
+                f"The profile did not measure {piece.name} as {pin}. Pin it to one of {', '.join(measured)}."
+            )
+        kinds = [
+            k for k in measured if pin in (None, k) and (not budget.tier or allowed(layout, budget.tier, piece, k))
+        ]
+        if not kinds:
+            raise InputError(f"{budget.text} does not allow {piece.name} as {pin}. Drop the pin, or give --like.")
+        # The solver keeps the first of equals, so a tie goes to the option that decodes fastest.
+        return {kind: measured[kind] for kind in sorted(kinds, key=lambda k: (piece.bytes_as(k), decode_ops(k)))}
+
+    if not budget.quantizes_cache:
+        caches = {cache.name: {EXACT_CACHE: 0} for cache in layout.caches}
+    if caches and not layout.native:
+        common = [kind for kind in next(iter(caches.values())) if all(kind in menu for menu in caches.values())]
+        caches = {WHOLE_CACHE: {kind: math.fsum(menu[kind] for menu in caches.values()) for kind in common}}
+    return {**{piece.name: menu(piece) for piece in layout.pieces}, **caches}
+
+
+def _within_budget(layout: Layout, menus: Menus, budget: Budget, pinned: bool) -> dict[str, str]:
+    smallest = layout.file_bytes({piece.name: next(iter(menus[piece.name])) for piece in layout.pieces})
+    _check_room(layout, budget, smallest, pinned)
+    limits = limits_of(layout, budget, smallest)
+    if (types := solved(menus, limits)) is None:
+        raise InputError(f"No plan{' with these pins' * pinned} keeps within {limits[-1].what}. Give another budget.")
+    return types
+
+
+def _within_kl(profile: Profile, menus: Menus, budget: Budget, pinned: bool) -> dict[str, str]:
+    assert budget.max_kl is not None
+    if profile.calibration is None:
+        raise InputError(
+            "--max-kl needs a predicted KL, and this profile was measured with --calibration none. "
+            "Measure with calibration, or give --size, --bpw or --like."
+        )
+    damages, price = [list(menu.values()) for menu in menus.values()], price_on(budget.target, profile.layout)
+    if (least := math.fsum(map(min, damages))) > budget.max_kl:
+        reachable = _rounded_up(least, 1)
+        raise InputError(
+            f"The least predicted KL{' with these pins' * pinned} is {reachable}, "
+            f"which is over {budget.max_kl}. Give --max-kl {reachable} or more."
+        )
+    prices = [[price(name, kind) for kind in menu] for name, menu in menus.items()]
+    return _named(menus, least_price(prices, damages, budget.max_kl))
 
 
 def _check_room(layout: Layout, budget: Budget, smallest: int, pinned: bool) -> None:
@@ -106,23 +179,9 @@ def _check_room(layout: Layout, budget: Budget, smallest: int, pinned: bool) -> 
     if budget.bpw is not None:
         way_out = f"--bpw {_rounded_up(8 * (smallest - layout.header_bytes), layout.parameters)}"
     raise InputError(
-        f"The smallest possible file{' with these pins' if pinned else ''} is {smallest:,} bytes, "
+        f"The smallest possible file{' with these pins' * pinned} is {smallest:,} bytes, "
         f"and {budget.text} allows {max_bytes:,}. Give {way_out} or more."
     )
-
-
-def _check_reachable(profile: Profile, max_kl: float, least: float, pinned: bool) -> None:
-    if profile.calibration is None:
-        raise InputError(
-            "--max-kl needs a predicted KL, and this profile was measured with --calibration none. "
-            "Measure with calibration, or give --size, --bpw or --like."
-        )
-    if least > max_kl:
-        reachable = _rounded_up(least, 1)
-        raise InputError(
-            f"The least predicted KL{' with these pins' if pinned else ''} is {reachable}, "
-            f"which is over {max_kl}. Give --max-kl {reachable} or more."
-        )
 
 
 def _rounded_up(numerator: float, denominator: int) -> str:

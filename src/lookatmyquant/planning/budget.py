@@ -1,19 +1,23 @@
-"""What a user asks for: a ceiling on the file, or on its KL."""
+"""What a user asks for: a ceiling on the file, its price, its time or its KL."""
 
 import math
+import os
 import re
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any, Self
+from typing import Any, Self, TypedDict
 
 from ..errors import InputError
 from .layout import Layout
 from .stock import known_recipe, stock_bytes
+from .targets import DISK, Target, read_target
+from .tiers import known_tier, tier_bytes
 
 MAX_SIZE = 10**14
 MAX_BPW = 64
 _SMALLEST_BARE_SIZE = 10_000  # below this, a number with no unit was surely not meant as bytes
 
+_FLAGS = "--size", "--bpw", "--like", "--max-kl", "--tier", "--as-fast-as"
 _SIZE = re.compile(r"([0-9.,]{1,30})\s*([A-Za-z]{0,5})")
 _UNITS = {
     **dict.fromkeys(["", "b", "byte", "bytes"], 1),
@@ -22,15 +26,30 @@ _UNITS = {
 }
 
 
+class BudgetOptions(TypedDict, total=False):
+    """The keywords of `Budget.parse`, which the verbs pass on."""
+
+    size: str | int | None
+    bpw: float | None
+    like: str | None
+    max_kl: float | None
+    tier: str | None
+    as_fast_as: str | None
+    target: str | os.PathLike[str]
+
+
 @dataclass(frozen=True)
 class Budget:
-    """Made by `parse`. Exactly one field beside `text` is set."""
+    """Made by `parse`. Exactly one field beside `text` and `target` is set."""
 
     text: str  # as a user would type it
     size: int | None = None
     bpw: float | None = None
     like: str | None = None
     max_kl: float | None = None
+    tier: str | None = None
+    as_fast_as: str | None = None
+    target: Target = DISK
 
     @classmethod
     def parse(
@@ -39,41 +58,52 @@ class Budget:
         bpw: float | None = None,
         like: str | None = None,
         max_kl: float | None = None,
+        tier: str | None = None,
+        as_fast_as: str | None = None,
+        target: str | os.PathLike[str] = "disk",
     ) -> Self:
-        values = {"--size": size, "--bpw": bpw, "--like": like, "--max-kl": max_kl}
+        values = dict(zip(_FLAGS, (size, bpw, like, max_kl, tier, as_fast_as), strict=True))
         given = [flag for flag, value in values.items() if value is not None]
         if len(given) != 1:
             found = f"{' and '.join(given)} cannot be used together" if given else "No budget was given"
             raise InputError(f"{found}. Give one of --size 250MB, --bpw 4.5, --like Q4_K_M or --max-kl 0.01.")
+        device = read_target(target)
+        if tier is not None:
+            return cls(f"--tier {(tier := known_tier(str(tier)))}", tier=tier, target=device)
+        if as_fast_as is not None:
+            return cls(f"--as-fast-as {(recipe := known_recipe(str(as_fast_as)))}", as_fast_as=recipe, target=device)
         if size is not None:
             text = size.strip() if isinstance(size, str) else f"{size}B"
-            return cls(f"--size {''.join(text.split())}", size=parse_size(text))
+            return cls(f"--size {''.join(text.split())}", size=parse_size(text), target=device)
         if bpw is not None:
             bits = _positive(bpw, "--bpw", "4.5")
             if bits > MAX_BPW:
                 raise InputError(f"--bpw {bits:g} is over the limit of {MAX_BPW}. Give bits per weight, such as 4.5.")
-            return cls(f"--bpw {bits}", bpw=bits)
+            return cls(f"--bpw {bits}", bpw=bits, target=device)
         if like is not None:
             recipe = known_recipe(str(like))
-            return cls(f"--like {recipe}", like=recipe)
+            return cls(f"--like {recipe}", like=recipe, target=device)
         kl = _positive(max_kl, "--max-kl", "0.01")
-        return cls(f"--max-kl {kl}", max_kl=kl)
+        return cls(f"--max-kl {kl}", max_kl=kl, target=device)
 
     @classmethod
     def of(cls, text: str) -> Self:
         """The budget whose `text` this is."""
         flag, _, value = text.strip().partition(" ")
-        flags = "--size", "--bpw", "--like", "--max-kl"
-        values: list[Any] = [value if flag == name else None for name in flags]
+        values: list[Any] = [value if flag == name else None for name in _FLAGS]
         return cls.parse(*values)
+
+    @property
+    def quantizes_cache(self) -> bool:
+        return self.bpw is not None and self.target.context > 0
 
     def max_bytes(self, layout: Layout) -> int | None:
         """The ceiling on the whole file, if this budget sets one."""
-        if self.bpw is not None:
+        if self.bpw is not None and self.target == DISK:
             return layout.header_bytes + math.floor(Fraction(str(self.bpw)) * layout.parameters / 8)
         if self.like is not None:
-            return stock_bytes(layout.original or layout, self.like)
-        return self.size
+            return stock_bytes(layout.stock, self.like)
+        return tier_bytes(layout, self.tier) if self.tier else self.size
 
 
 def parse_size(text: str) -> int:

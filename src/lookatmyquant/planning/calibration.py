@@ -9,7 +9,7 @@ from .values import Array, Sparing
 
 
 class Calibration(Sparing):
-    optional = ("extra",)
+    optional = ("extra", "ranks")
     origin: str  # a short description of where the text came from
     fit: Array  # int32 [windows, length]: the encoders' statistics come from these
     check: Array  # int32 [windows, length]: held out from fitting
@@ -18,6 +18,9 @@ class Calibration(Sparing):
     emphasis: dict[str, Array]
     damping: dict[str, Annotated[float, Field(gt=0)]]  # by stage
     lookup: Annotated[float, Field(ge=0)]  # a tied table's H gains the identity, times this share of its mean diagonal
+
+    # By table or stack of experts, for a native file: int32, its rows or experts from the most used down.
+    ranks: dict[str, Array] = Field(default_factory=dict)
 
     @property
     def windows(self) -> list[np.ndarray]:
@@ -30,6 +33,13 @@ class Calibration(Sparing):
             raise ValueError("tokens must be int32 [windows, length], with at least one and none negative")
         return tokens
 
+    @field_validator("ranks")
+    @classmethod
+    def _are_orders(cls, ranks: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        if not all(x.dtype == np.int32 and np.array_equal(np.sort(x, None), np.arange(x.size)) for x in ranks.values()):
+            raise ValueError("ranks must be int32, and hold each number once")
+        return {name: order.ravel() for name, order in ranks.items()}
+
     @model_validator(mode="after")
     def _covers_every_token(self) -> Self:
         if any(values.shape != self.fit.shape for values in self.emphasis.values()):
@@ -37,7 +47,3 @@ class Calibration(Sparing):
         if self.extra is not None and self.extra.shape[1] != self.fit.shape[1]:
             raise ValueError("extra windows must be as long as the fit ones")
         return self
-
-    def __eq__(self, other: object) -> bool:
-        # Arrays compare element by element, so compare what is stored.
-        return isinstance(other, Calibration) and self.model_dump() == other.model_dump()

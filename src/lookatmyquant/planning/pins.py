@@ -5,8 +5,9 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from ..errors import InputError
-from .layout import GGUF_MENU, Layout, Tensor, check_fits
-from .names import known_name, nearest
+from .layout import Layout, Tensor, check_fits
+from .menus import known_type
+from .names import nearest
 
 MAX_GLOB_LENGTH = 1000
 
@@ -27,17 +28,18 @@ def parse_pins(pins: Iterable[str] | Mapping[str, str]) -> tuple[Pin, ...]:
 
 
 def _parse_pin(text: str) -> Pin:
-    glob, _, type_name = text.rpartition("=")
+    glob, _, type_name = text.partition("=")
     if not glob.strip() or not type_name.strip():
         raise InputError(f"The pin {text!r} is not GLOB=TYPE. Write it like 'blk.*.attn_v=Q8_0'.")
     if len(glob) > MAX_GLOB_LENGTH:
         raise InputError(f"A pin's pattern is over the limit of {MAX_GLOB_LENGTH} characters. Split it into several.")
-    return Pin(glob.strip(), known_name(type_name, GGUF_MENU, "a type that a pin can take"))
+    return Pin(glob.strip(), known_type(type_name, "a type that a pin can take"))
 
 
 def pinned_types(layout: Layout, pins: Iterable[Pin]) -> dict[str, str]:
-    """The type of each pinned piece, by GGUF name. Where pins overlap, the later one wins."""
-    matches = [(pin, _matching_pieces(layout, pin)) for pin in pins]
+    """The type of each pinned piece, by name. Where pins overlap, the later one wins."""
+    known = _names(layout)
+    matches = [(pin, _matching_pieces(layout, known, pin)) for pin in pins]
     types = {piece.name: pin.type for pin, pieces in matches for piece in pieces}
     for pin, pieces in matches:
         held = [piece for piece in pieces if types[piece.name] == pin.type]
@@ -48,15 +50,24 @@ def pinned_types(layout: Layout, pins: Iterable[Pin]) -> dict[str, str]:
     return types
 
 
-def _names(tensor: Tensor) -> list[str]:
-    return [form for name in (tensor.name, *tensor.sources) for form in (name, name.removesuffix(".weight"))]
+def _names(layout: Layout) -> dict[str, list[str]]:
+    """All that each tensor answers to."""
+    aliases: dict[str, list[str]] = {}
+    for tensor in layout.stock.tensors if layout.native and layout.original else ():
+        aliases.setdefault(next(iter(tensor.sources), ""), []).append(tensor.name)
+
+    def forms(tensor: Tensor) -> list[str]:
+        names = tensor.name, *tensor.sources, *(name for source in tensor.sources for name in aliases.get(source, ()))
+        return [form for name in names for form in (name, name.removesuffix(".weight"))]
+
+    return {tensor.name: forms(tensor) for tensor in layout.tensors}
 
 
-def _matching_pieces(layout: Layout, pin: Pin) -> list[Tensor]:
+def _matching_pieces(layout: Layout, known: dict[str, list[str]], pin: Pin) -> list[Tensor]:
     glob = pin.glob.lower()
-    matched = [tensor for tensor in layout.tensors if any(fnmatchcase(name.lower(), glob) for name in _names(tensor))]
+    matched = [t for t in layout.tensors if any(fnmatchcase(name.lower(), glob) for name in known[t.name])]
     if not matched:
-        names = [name for piece in layout.pieces for name in _names(piece)]
+        names = [name for piece in layout.pieces for name in known[piece.name]]
         inside = any(fnmatchcase(name.lower(), f"*{glob}*") for name in names)
         hint = f" Did you mean *{pin.glob}*?" if inside else nearest(pin.glob, names)
         raise InputError(

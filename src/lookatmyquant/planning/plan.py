@@ -8,11 +8,14 @@ from pydantic import AfterValidator, Field, model_validator
 from ..effort import Effort
 from ..errors import InputError
 from .calibration import Calibration
-from .layout import GGUF_MENU, Layout, check_fits
+from .layout import Layout, check_fits
+from .menus import EXACT_CACHE, GGUF_MENU, NATIVE_MENU, is_program, known_type
 from .names import known_name, nearest
+from .profile import Profile
 from .rewrite import Rewrite
 from .stock import known_recipe
 from .stored import Stored, load
+from .targets import Target
 from .values import Count, ModelId, Seed
 
 
@@ -26,11 +29,18 @@ class Plan(Stored):
     max_bytes: Count | None  # the ceiling on the file
     bytes: Count  # this and predicted_kl describe the plan as it was made, before any edit
     predicted_kl: Annotated[float, Field(ge=0)] | None
+    target: Target | None = None
+    price: Annotated[float, Field(ge=0)] | None = None  # on that target, in bits a token
     effort: Effort
     seed: Seed
-    pieces: dict[str, str]  # GGUF name: program
+    native: bool = False
+    pieces: dict[str, str]  # name: type
+    cache: dict[str, str] = Field(default_factory=dict)  # likewise; any that is not named has 16 bits
+    flags: tuple[str, ...] = ()  # for llama.cpp, if the plan is for a machine
+    memory: dict[str, Count] = Field(default_factory=dict)  # what it takes there, by place
     calibration: Calibration | None
     rewrite: Rewrite | None = None
+    measured: str | None = None  # the rest of its profile, packed
 
     @model_validator(mode="after")
     def _max_kl_can_be_checked(self) -> Self:
@@ -38,8 +48,39 @@ class Plan(Stored):
             raise ValueError("max_kl needs calibration")
         return self
 
+    @property
+    def programs(self) -> list[str]:
+        """Users' own, among the pieces' types."""
+        return list(dict.fromkeys(known_type(kind, "") for kind in self.pieces.values() if is_program(kind)))
+
+    def command(self, path: str, chats: bool) -> list[str]:
+        """Runs the file that is built from it."""
+        if self.native:
+            return ["lamq", "chat", path] if chats else ["lamq", "generate", path, "--prompt", "Once"]
+        if self.flags:
+            return ["llama-server", "-m", path, *self.flags]
+        return ["llama-cli", "-m", path] if chats else ["llama-completion", "-m", path, "-p", "Once"]
+
+    def profile(self) -> Profile | None:
+        """What it was planned from. A plan of format 1 does not say."""
+        rest = {key: getattr(self, key) for key in ("model", "effort", "seed", "calibration", "rewrite")}
+        return Profile.unpacked(self.measured, **rest) if self.measured else None
+
+    def cache_for(self, layout: Layout) -> dict[str, str]:
+        """The type of every cache of `layout`."""
+        caches = {cache.name: cache for cache in layout.caches}
+        if stray := next((name for name in self.cache if name not in caches), None):
+            raise InputError(f"The plan lists {stray!r}, which is not a cache of this model. Remove that line.")
+        types = {
+            name: known_name(self.cache.get(name, EXACT_CACHE), cache.types(layout.native), f"a type for {name}")
+            for name, cache in caches.items()
+        }
+        if not layout.native and len(set(types.values())) > 1:
+            raise InputError("The plan's caches differ, and llama.cpp is fast with only one type. Give all the same.")
+        return types
+
     def types_for(self, layout: Layout) -> dict[str, str]:
-        """The ggml type of every piece of `layout`, refusing a plan that cannot be built as it stands."""
+        """The type of every piece of `layout`, refusing a plan that cannot be built as it stands."""
         pieces = {piece.name: piece for piece in layout.pieces}
         for name in self.pieces:
             if name not in pieces:
@@ -51,7 +92,8 @@ class Plan(Stored):
         for name, piece in pieces.items():
             if name not in self.pieces:
                 raise InputError(f'The plan has no type for {name}. Add a line such as "{name}": "F16" under "pieces".')
-            types[name] = known_name(self.pieces[name], GGUF_MENU, f"a type that {name} can take")
+            menu = NATIVE_MENU if layout.native else GGUF_MENU
+            types[name] = known_type(self.pieces[name], f"a type that {name} can take", menu)
             check_fits(piece, types[name])
         size = layout.file_bytes(types)
         if self.max_bytes is not None and size > self.max_bytes:

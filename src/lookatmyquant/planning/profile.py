@@ -1,16 +1,22 @@
 """What measuring found: all that planning needs, without the model."""
 
+import base64
+import zlib
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
+from pydantic_core import from_json
 
 from ..effort import Effort
+from ..errors import InputError
 from .calibration import Calibration
 from .layout import Layout, Tensor, fitting_types
 from .rewrite import Rewrite
-from .stored import Stored, load
+from .stored import MAX_FILE_BYTES, Stored, load
 from .values import Count, ModelId, Seed, Value
+
+Damage = Annotated[float, Field(ge=0, le=1e30)]  # KL, with every other piece exact
 
 
 class Option(Value):
@@ -18,7 +24,7 @@ class Option(Value):
 
     program: str
     bytes: Count  # without padding
-    damage: Annotated[float, Field(ge=0, le=1e30)]  # KL, with every other piece exact
+    damage: Damage
     decode_ops: Count
 
 
@@ -28,9 +34,28 @@ class Profile(Stored):
     layout: Layout
     effort: Effort
     seed: Seed
-    options: dict[str, tuple[Option, ...]]  # by GGUF name
+    options: dict[str, tuple[Option, ...]]  # by piece
+    caches: dict[str, dict[str, Damage]] = Field(default_factory=dict)  # by cache, then by type
     calibration: Calibration | None  # without it, damages are only relative
     rewrite: Rewrite | None = None
+
+    @property
+    def damages(self) -> dict[str, dict[str, float]]:
+        """By piece, then by type."""
+        return {name: {option.program: option.damage for option in menu} for name, menu in self.options.items()}
+
+    def packed(self) -> str:
+        """All that a plan does not hold otherwise, as one line."""
+        text = self.model_dump_json(include={"layout", "options", "caches"})
+        return base64.b64encode(zlib.compress(text.encode(), 3)).decode()
+
+    @classmethod
+    def unpacked(cls, packed: str, **rest: object) -> Self:
+        try:
+            text = zlib.decompressobj().decompress(base64.b64decode(packed, validate=True), MAX_FILE_BYTES // 4)
+            return cls.model_validate({**from_json(text), **rest})
+        except (ValueError, TypeError, zlib.error) as error:
+            raise InputError('The plan\'s "measured" is damaged. Make a new plan with `lamq plan`.') from error
 
     @model_validator(mode="after")
     def _options_match_layout(self) -> Self:
@@ -38,6 +63,9 @@ class Profile(Stored):
             raise ValueError(f"{min(strays)!r} has options but is not a piece")
         for piece in self.layout.pieces:
             _check_options(piece, self.options.get(piece.name, ()))
+        known = {cache.name: set(cache.types(self.layout.native)) for cache in self.layout.caches}
+        if self.caches and {name: set(menu) for name, menu in self.caches.items()} != known:
+            raise ValueError("the caches that were measured are not those of the layout")
         return self
 
 

@@ -26,6 +26,3 @@ class Rewrite(Value):
         if not all(s.dtype == np.float32 and s.ndim == 1 and ((s >= 1e-3) & (s <= 1e3)).all() for s in scales.values()):
             raise ValueError("scales must be lists of float32 between 0.001 and 1000")
         return scales
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Rewrite) and self.model_dump() == other.model_dump()

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 STEPS = 100_000
+ROUGH_STEPS = 2_000  # while a further limit's rate is being searched for
 _DAMAGE_UNITS = 2**40
 
 Prices = Sequence[Sequence[int]]  # [piece][option]
@@ -24,15 +25,36 @@ class _Front(NamedTuple):
     losses: list[float]
 
 
-def least_damage(prices: Prices, damages: Losses, budget: int) -> list[int]:
+def least_damage(prices: Prices, damages: Losses, budget: int, steps: int = STEPS) -> list[int]:
     """Each piece's option. The cheapest options must fit in `budget`."""
     fronts = _fronts(prices, damages)
     room = budget - sum(map(min, prices))
     if room >= sum(front.prices[-1] for front in fronts):
         return [front.options[-1] for front in fronts]
-    table = _tabulate(fronts, room)
+    table = _tabulate(fronts, room, steps)
     picks = _spend_remainder(fronts, _trace(table, len(table.losses) - 1), room)
     return [front.options[pick] for front, pick in zip(fronts, picks, strict=True)]
+
+
+def least_damage_within(limits: Sequence[tuple[Prices, int]], damages: Losses, steps: int = STEPS) -> list[int] | None:
+    """Each piece's option, within every budget, or None. The last price is charged as damage until it is met."""
+    *others, (prices, budget) = limits
+    if not others:
+        return least_damage(prices, damages, budget, steps) if sum(map(min, prices)) <= budget else None
+    if (free := least_damage_within(others, damages, steps)) is None or total(prices, free) <= budget:
+        return free
+
+    def charged(rate: float, steps: int) -> list[int] | None:
+        losses = [[d + rate * p for d, p in zip(*rows, strict=True)] for rows in zip(damages, prices, strict=True)]
+        choice = least_damage_within(others, losses, steps)
+        return choice if choice and total(prices, choice) <= budget else None
+
+    usual = (total(damages, free) or 1) / (total(prices, free) or 1)
+    low, high, found = usual * 1e-6, usual * 1e9, []
+    for _ in range(14):
+        found.append(charged(rate := math.sqrt(low * high), ROUGH_STEPS))
+        low, high = (low, rate) if found[-1] else (rate, high)
+    return min(filter(None, [*found, charged(high, steps)]), key=lambda choice: total(damages, choice), default=None)
 
 
 def least_price(prices: Prices, damages: Losses, limit: float) -> list[int]:
@@ -79,11 +101,11 @@ class _Table(NamedTuple):
     costs: list[list[int]]  # prices in steps
 
 
-def _tabulate(fronts: list[_Front], room: int) -> _Table:
-    """Dynamic programming over at most STEPS steps, with prices rounded up so that every entry fits."""
+def _tabulate(fronts: list[_Front], room: int, steps: int = STEPS) -> _Table:
+    """Dynamic programming over at most `steps` steps, with prices rounded up so that every entry fits."""
     # A step that divides every price rounds nothing, so the answer is then exact.
     common = math.gcd(*(price for front in fronts for price in front.prices if price <= room)) or room + 1
-    step = common * max(1, -(-(room // common) // STEPS))
+    step = common * max(1, -(-(room // common) // steps))
     costs = [[-(-price // step) for price in front.prices] for front in fronts]
     width = room // step + 1
     losses = np.zeros(width)

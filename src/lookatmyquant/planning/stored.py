@@ -10,14 +10,14 @@ from ..errors import InputError
 from ..files import read_text, replacing
 from .values import Sparing
 
-FORMAT = 1
+FORMAT = 2
 MAX_FILE_BYTES = 2**29
 _MAKERS = {"profile": "lamq measure", "plan": "lamq plan"}
 
 
 class Stored(Sparing):
-    optional = ("rewrite",)
-    format: Literal[1] = 1
+    optional = ("rewrite", "caches", "native", "target", "price", "cache", "flags", "memory", "measured")
+    format: Literal[1, 2] = 2  # 2 only adds fields
     kind: str
 
     def save(self, path: Path | str) -> None:
@@ -47,7 +47,7 @@ def load(cls: type[S], path: Path) -> S:
     try:
         return cls.model_validate_json(text, strict=True)
     except ValidationError as error:
-        raise InputError(f"{path} is not a valid {kind}: {_first_fault(error)}. Correct it, or {remake}.") from error
+        raise InputError(f"{path} is not a valid {kind}: {first_fault(error)}. Correct it, or {remake}.") from error
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -70,7 +70,7 @@ def _check_heading(document: object, kind: str, path: Path) -> None:
         raise InputError(f"{path} has format {version}, and this version reads up to {FORMAT}. Upgrade lookatmyquant.")
 
 
-def _first_fault(error: ValidationError) -> str:
+def first_fault(error: ValidationError) -> str:
     fault = error.errors()[0]
     place = " > ".join(map(str, fault["loc"]))
     message = fault["msg"].removeprefix("Value error, ")

@@ -18,6 +18,13 @@ Seed = Annotated[int, Field(ge=0, lt=2**31)]
 class Value(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
+    def __eq__(self, other: object) -> bool:
+        """Arrays compare element by element, so compare what is stored."""
+        return isinstance(other, type(self)) and self.model_dump() == other.model_dump()
+
+    def __hash__(self) -> int:
+        return hash(self.model_dump_json())
+
 
 class Sparing(Value):
     """A value whose `optional` fields are written only if they are set."""

@@ -23,7 +23,7 @@ from ..codes.lanes import LANES
 from ..codes.levels import Levels
 from ..codes.packing import packed_size
 from ..codes.threads import in_parallel
-from ..codes.trellis import ComputedTrellis, Trellis, tile_height
+from ..codes.trellis import ComputedTrellis, Trellis
 from ..codes.viterbi import RUN
 
 NEAR = 16  # the most groups that the columns of LANES tiles may belong to
@@ -78,7 +78,7 @@ class Codes:
 def shape_of(code: Any, columns: int, rows: int) -> Shape | None:
     """None for a code that has no kernel."""
     if isinstance(code, Trellis):
-        bits, state_bits, height = code.bits, code.state_bits, tile_height(columns, rows)
+        bits, state_bits, height = code.bits, code.state_bits, code.tile_height(columns, rows)
     elif isinstance(code, Levels) or (isinstance(code, WideFloat) and code.dtype.itemsize == 2):
         bits = code.widths["levels"] if isinstance(code, Levels) else 16
         state_bits, height = bits, LANES

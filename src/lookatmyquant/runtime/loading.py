@@ -13,7 +13,8 @@ from transformers.pytorch_utils import Conv1D
 
 from ..codes.bounds import is_finite
 from ..codes.float_formats import WIDE
-from ..formats.native import NativeWeights, bytes_of, code_of, model_of, unpacked
+from ..formats.native import NativeWeights, model_of
+from ..formats.native_decode import bytes_of, code_of, unpacked
 from ..formats.native_header import damaged, entry
 from ..grammar.text import read
 from ..machine.heap import release_memory
@@ -53,7 +54,7 @@ def _matrix(weights: NativeWeights, name: str) -> Matrix | None:
     core, *outer = weights.parameters[name].nodes
     code, array = code_of(core.type), weights.arrays[entry(name, 0)]
     try:
-        if not (shape := shape_of(code, *core.shape)):
+        if weights.parameters[name].parts[0].nodes.stop <= len(outer) or not (shape := shape_of(code, *core.shape)):
             return None
         nodes = [unpacked(node, bytes_of(weights.arrays[entry(name, i)])) for i, node in enumerate(outer, 1)]
         if not all(is_finite(values) for _, values in nodes):

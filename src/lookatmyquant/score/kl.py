@@ -74,10 +74,16 @@ class Scorer:
         self._stack = self._traced(source)
         self._original = self._flow("original", self._stack, source)
 
-    def compare(self, weights: Weights, stack: Stack | None = None) -> dict[str, list[Positions]]:
-        """For each text, the results of each window. Give a `stack` if the file's model differs from the original."""
-        if isinstance(weights, FileWeights) and weights.source.shapes != self._source.shapes:
-            stack = self._traced(weights.source)
+    def compare(
+        self, weights: Weights, stack: Stack | None = None, cache: Mapping[str, str] | None = None
+    ) -> dict[str, list[Positions]]:
+        """For each text, the results of each window.
+
+        Give a `stack` if the file's model differs from the original, or else the types of any quantized `cache`.
+        """
+        source = weights.source if isinstance(weights, FileWeights) else self._source
+        if cache or source.shapes != self._source.shapes:
+            stack = self._traced(source, cache)
         stacks, head = (self._stack, stack or self._stack), self._stack.head
         flow = self._flow("file", stacks[1], weights)
         parts: dict[int, _Part] = {}
@@ -93,8 +99,8 @@ class Scorer:
             results[name] += self._positions(part, tokens.shape[1])
         return results
 
-    def _traced(self, source: Source) -> Stack:
-        trace(stack := Stack(source.config, torch.float32, self._machine.device))
+    def _traced(self, source: Source, cache: Mapping[str, str] | None = None) -> Stack:
+        trace(stack := Stack(source.config, torch.float32, self._machine.device, cache=cache or {}))
         return stack
 
     def _flow(self, name: str, stack: Stack, weights: Weights) -> Flow:

@@ -4,6 +4,7 @@ import random
 from collections.abc import Iterator
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from ..errors import InputError
@@ -23,6 +24,13 @@ def builtin_windows(source: Source, count: int, length: int, seed: int | None = 
         if len(tokens) >= count * length:
             break
     return cut_windows(source.tokenizer, tokens, length)[:count]
+
+
+def language_tokens(source: Source) -> Tensor:
+    """Of all the text in other languages that calibration may use."""
+    documents = read_documents(path := FOLDER / "languages.jsonl")
+    texts = [text for i, text in enumerate(documents) if i % KEPT_BACK and isinstance(text, str)]
+    return torch.tensor([token for text in texts for token in document_tokens(source.tokenizer, text, path)])
 
 
 def _documents(source: Source, seed: int | None) -> Iterator[list[int]]:

@@ -1,4 +1,4 @@
-"""From a plan to a GGUF file."""
+"""From a plan to a file."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -9,14 +9,12 @@ import torch
 
 from ..effort import SETTINGS
 from ..errors import InputError
-from ..formats.pieces import Pieces
-from ..formats.read import read_weights
-from ..formats.write import write_gguf
 from ..machine.journal import resumable
 from ..machine.resources import Machine
 from ..measuring.subject import Subject
 from ..model.source import Source
 from ..planning import Calibration, Plan
+from ..planning.caches import by_reader
 from ..score.kl import Scorer, scoring, summary
 from ..score.values import Score
 from ..text.builtin import builtin_windows
@@ -27,18 +25,18 @@ UNCALIBRATED_CHECK = 3, 256  # windows, and tokens in each
 
 
 @contextmanager
-def building_gguf(subject: Subject, plan: Plan, path: Path) -> Iterator[Score]:
+def building_file(subject: Subject, plan: Plan, path: Path) -> Iterator[Score]:
     """Write straight to `path`, and score the file. A run that is stopped before the block ends can be resumed."""
-    source, pieces, settings = subject.source, subject.pieces, SETTINGS[plan.effort]
-    types = plan.types_for(pieces.layout)
+    source, settings, types = subject.source, SETTINGS[plan.effort], plan.types_for(subject.pieces.layout)
+    plan.cache_for(subject.pieces.layout)
     if plan.calibration:
-        _check_calibration(plan.calibration, source.config.vocab_size, pieces)
+        _check_calibration(plan.calibration, subject)
     calibration = plan.calibration and plan.calibration.model_dump(mode="json")
     with resumable(source.name, "build", subject.key, types, calibration, plan.effort) as journal:
-        builder = Builder(subject, types, plan.calibration, settings, journal)
-        write_gguf(path, source, types, builder.encoded(), plan.like)
+        subject = subject.ranked(plan.calibration)
+        subject.files.write(path, plan, Builder(subject, types, plan.calibration, settings, journal).encoded())
         with checking(source.original, subject.machine, plan.calibration) as scorer:
-            check = partial(check_gguf, scorer, path, source)
+            check = partial(check_file, scorer, subject, plan, path)
             score = check()
             if plan.calibration:
                 score = tune(subject, types, plan.calibration, settings, journal, path, score, check)
@@ -51,13 +49,16 @@ def checking(source: Source, machine: Machine, calibration: Calibration | None) 
     return scoring(source, {"check": windows}, machine)
 
 
-def check_gguf(scorer: Scorer, path: Path, source: Source) -> Score:
-    """Of the file as read back from disk."""
-    return summary(scorer.compare(read_weights(path, source))["check"])
+def check_file(scorer: Scorer, subject: Subject, plan: Plan, path: Path) -> Score:
+    """As read back from disk, and with the plan's cache."""
+    layout = subject.pieces.layout
+    cache = by_reader(layout.caches, plan.cache_for(layout))
+    return summary(scorer.compare(subject.files.read(path), cache=cache)["check"])
 
 
-def _check_calibration(calibration: Calibration, vocabulary: int, pieces: Pieces) -> None:
-    stages = [group.stage for step in pieces.groups.values() for group in step]
+def _check_calibration(calibration: Calibration, subject: Subject) -> None:
+    source, stages = subject.source, [group.stage for step in subject.pieces.groups.values() for group in step]
     covered = all(stage.name in calibration.damping and stage.kind in calibration.emphasis for stage in stages)
-    if not covered or max(tokens.max() for tokens in calibration.windows) >= vocabulary:
+    covered &= all(source.shapes.get(name, ())[:1] == order.shape for name, order in calibration.ranks.items())
+    if not covered or max(tokens.max() for tokens in calibration.windows) >= source.config.vocab_size:
         raise InputError("The plan's calibration does not belong to this model. Make a new plan with `lamq plan`.")

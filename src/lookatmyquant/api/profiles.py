@@ -1,0 +1,55 @@
+"""Opening a model, and getting its profile. Importing this takes seconds."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from ..effort import SETTINGS
+from ..machine.resources import open_machine
+from ..measuring.profile import measure_profile
+from ..measuring.rewrites import best_rewrite
+from ..measuring.subject import Subject
+from ..model.source import Source
+from ..planning import Budget, Pin, Profile
+from ..text.calibration import Windows
+from ..text.choice import calibration_text
+from ..text.writing import windows_at_once
+from .arguments import Menu, Method, Output, Resources
+from .needs import Needs, compiling_needs
+
+
+@contextmanager
+def opened(source: Source, resources: Resources, menu: Menu = Menu()) -> Iterator[Subject]:  # noqa: B008
+    with torch.no_grad(), open_machine(*resources) as machine:
+        yield Subject.of(source, machine, *menu)
+
+
+def text_of(subject: Subject, method: Method, output: Output | None = None, size: int | None = None) -> Windows | None:
+    """Checks first that there is room to measure, and to build an `output` of that `size` afterwards."""
+    source, machine, files, settings = subject.source.original, subject.machine, method.files, SETTINGS[method.effort]
+    chosen = partial(calibration_text, source, files, method.effort, method.seed, machine, extra=True)
+    text = chosen() if files else None
+
+    tokens = text.fit.numel() + text.check.numel() if text else 0 if files is None else settings.tokens
+    writing = files == [] and windows_at_once(source, settings.window, machine) > 0
+    needs = compiling_needs(subject, settings, tokens, size, measuring=True, writing=writing, rewriting=method.rewrite)
+    checked(needs, subject, output).announce()
+    return text or chosen()
+
+
+def profile_of(
+    subject: Subject, shapes: list[Subject], text: Windows | None, method: Method, budget: Budget, pins: Sequence[Pin]
+) -> tuple[Subject, Profile]:
+    """With a rewrite, the subject becomes the best of `shapes` for this budget."""
+    if method.rewrite and text:
+        subject = best_rewrite(subject, shapes, text, budget, pins, method.seed)
+    return subject, measure_profile(subject, text, method.effort, method.seed, method.name)
+
+
+def checked(needs: Needs, subject: Subject, output: Output | None) -> Needs:
+    needs = replace(needs, output=output.disk(needs.output)) if output else needs
+    needs.check(subject.source, subject.machine, output.path if output else None)
+    return needs

@@ -1,0 +1,86 @@
+"""Each budget as limits on the one knapsack."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from ..errors import InputError
+from .budget import Budget
+from .layout import Layout
+from .menus import EXACT_CACHE
+from .stock import stock_types
+from .targets import DISK, TARGETS, Target
+from .tiers import TIERS, body
+
+WHOLE_CACHE = "cache"  # llama.cpp gives all layers one type, so for GGUF the cache is one piece
+
+Price = Callable[[str, str], int]  # of a piece or a cache, by its name, in a type
+
+
+class Limit(NamedTuple):
+    price: Price
+    most: int
+    what: str  # ends "No plan keeps within ..."
+
+
+def limits_of(layout: Layout, budget: Budget, smallest: int) -> list[Limit]:
+    """The first is met exactly, and the others as nearly as the solver can. `smallest` is the least possible file."""
+    limits, max_bytes = [], budget.max_bytes(layout)
+    if max_bytes is not None:
+        # A stock file from another converter may describe itself in fewer bytes, so stay a little below ours.
+        margin = min(1024, max_bytes // 10_000, max_bytes - smallest) if budget.like or budget.tier else 0
+        limits.append(Limit(price_on(DISK, layout), 8 * (max_bytes - margin - layout.fixed_bytes), budget.text))
+    if (most := max_price(layout, budget)) is not None:
+        most -= budget.target.fixed_price(layout)
+        limits.append(Limit(price_on(budget.target, layout), most, f"the price of {budget.text} on this target"))
+    if budget.as_fast_as:
+        limits.append(_speed(layout, budget.as_fast_as, budget.target))
+    if budget.tier:
+        limits.append(_share(layout, budget.tier))
+    return limits
+
+
+def max_price(layout: Layout, budget: Budget) -> int | None:
+    """In bits for one step of the target's batch, if the budget sets it."""
+    size = budget.max_bytes(layout)
+    bits = budget.bpw or (size and 8 * (size - layout.header_bytes) / layout.parameters)
+    if budget.target == DISK or not bits:
+        return None
+    if budget.target.context and not (layout.caches or layout.state_bytes):
+        raise InputError(
+            "This target prices the cache, and the profile does not describe one. "
+            "Measure again, or give a target whose context is 0."
+        )
+    return budget.target.uniform_price(layout, bits)
+
+
+def price_on(target: Target, layout: Layout) -> Price:
+    pieces, caches = {piece.name: piece for piece in layout.pieces}, {cache.name: cache for cache in layout.caches}
+
+    def price(name: str, kind: str) -> int:
+        if name in pieces:
+            return target.price(pieces[name], kind)
+        some = layout.caches if name == WHOLE_CACHE else [caches[name]]
+        return sum(8 * target.batch * cache.bytes_as(kind, target.context) for cache in some)
+
+    return price
+
+
+def price_of(layout: Layout, target: Target, pieces: Mapping[str, str], cache: Mapping[str, str]) -> float:
+    """The bits that one token of one sequence costs."""
+    price, caches = price_on(target, layout), {each.name: EXACT_CACHE for each in layout.caches}
+    chosen = sum(price(name, kind) for name, kind in {**pieces, **caches, **cache}.items())
+    return (chosen + target.fixed_price(layout)) / target.batch
+
+
+def _speed(layout: Layout, recipe: str, target: Target) -> Limit:
+    target, stock = TARGETS["compute"] if target == DISK else target, stock_types(layout.stock, recipe)
+    pieces = {piece.name: piece for piece in layout.pieces}
+    most = sum(target.time(piece, stock[piece.name]) for piece in layout.stock.pieces)
+    return Limit(lambda name, kind: target.time(pieces[name], kind) if name in pieces else 0, most, f"{recipe}'s time")
+
+
+def _share(layout: Layout, tier: str) -> Limit:
+    (named, percent), weights = TIERS[tier], {piece.name: piece.weights for piece in body(layout)}
+    most = sum(weights.values()) * (100 - percent) // 100
+    what = f"{tier}'s size with {percent}% of the layers' weights as {named}"
+    return Limit(lambda name, kind: weights.get(name, 0) * (kind != named), most, what)
