@@ -36,7 +36,11 @@ __all__ = [
 _HOMES = {
     **dict.fromkeys(["build", "compile", "convert", "measure"], "api.compiling"),
     **dict.fromkeys(["chat", "generate", "load"], "api.talking"),
+    "bench": "api.timing",
     "eval": "api.scoring",
+    "ladder": "api.ladders",
+    "prior": "api.priors",
+    "report": "api.reports",
     "inspect": "api.inspecting",
     "plan": "api.plans",
     "quantize_matrix": "grammar.encode",

@@ -78,7 +78,8 @@ def _rate(dtype: torch.dtype, device: torch.device) -> float:
     return size**3 / seconds
 
 
-def scoring_needs(source: Source, stack: Stack, tokens: int) -> Needs:
+def scoring_needs(source: Source, stack: Stack, tokens: int, length: int = 512) -> Needs:
+    """`length` is that of a window."""
     layer = max(_step_weights(source, stack).values())
     side = sum(source.shapes[name][1] for name in stack.tables[1:])  # what per-layer tables feed the layers
     memory = PROGRAM_BYTES + ENCODING_BYTES + 8 * layer + 200 * tokens

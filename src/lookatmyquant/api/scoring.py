@@ -46,7 +46,7 @@ def eval(
     with open_machine(*resources) as machine:
         opened, scores = [_opened(path, source, machine) for path in paths], []
         tokens = sum(part.numel() for part in texts.values()) or count * length
-        scoring_needs(source, Stack(source.config, torch.float32), tokens).check(source, machine)
+        scoring_needs(source, Stack(source.config, torch.float32), tokens, length).check(source, machine)
         with scoring(source, texts or scoring_text(source, count, length, seed, machine), machine) as scorer:
             for path, (weights, stack) in zip(paths, opened, strict=True):
                 results = scorer.compare(weights, stack)

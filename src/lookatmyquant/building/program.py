@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from ..formats.native_write import NativeFile, part_of
+from ..formats.native_write import NativeFile
 from ..grammar.control import check_names
 from ..grammar.encode import checked, needs_data
 from ..grammar.network import Network
@@ -89,7 +89,7 @@ class Job:
             network = Network(self.nouns.layer(held, layer, passes.seen(layer)), focus, partial(passes.judge, layer))
             network = rewritten(self.by_layer, network, show)
         for name, matrix in network.matrices.items():
-            file.add(name, part_of(product := finished(matrix)))
+            file.add(name, product := finished(matrix))
             checked(product.dense(), name)
 
     def _bits(self, sizes: dict[str, int]) -> Bits:

@@ -22,6 +22,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     verb, as_json = options.pop("verb"), options.pop("json", False)
     if verb == "measure" and not options.keys() & {"output", "imatrix"}:
         parser.error("measure needs -o PROFILE, --imatrix FILE.gguf, or both")
+    if verb == "plan" and not options.keys() & {"output", "overrides"}:
+        parser.error("plan needs -o PLAN, --overrides FILE, or both")
     for name, value in TORCH_DEFAULTS.items():
         os.environ.setdefault(name, value)
     for stop in signal.Signals:

@@ -43,6 +43,8 @@ def show(result: BaseModel, output: str | None, as_json: bool) -> None:
 
 def _parts(result: BaseModel, output: str) -> Iterable[str | Table]:
     match result:
+        case Summarised():
+            yield from (_cell(part) if isinstance(part, str) else _table(*part) for part in result.summary())
         case Written():
             if isinstance(result, Ran):
                 yield from (printable(step) + "\n" for step in result.steps)
@@ -71,8 +73,6 @@ def _parts(result: BaseModel, output: str) -> Iterable[str | Table]:
             name = "model.lamq" if result.native else "model.gguf"
             yield f"Next: {_command(['lamq', 'build', output, '-o', name])}"
             yield from [f"Then: {_command(result.command(name, True))}"] if result.flags else []
-        case Summarised():
-            yield from (_cell(part) if isinstance(part, str) else _table(*part) for part in result.summary())
         case Evaluation():
             yield _scores(result)
         case Inspection():

@@ -24,7 +24,7 @@ def make_parser() -> ArgumentParser:
     command = verb("compile", "measure, plan, build and check in one go", "FILE.gguf|FILE.lamq")
     _model(command)
     _measuring(command)
-    command.add_argument("--profile", metavar="FILE", help="plan from the profile of a model with the same shapes")
+    _profile(command)
     _base(command)
     _split(command)
     _budget(command)
@@ -43,7 +43,10 @@ def make_parser() -> ArgumentParser:
     _rewrite(command)
     _resources(command)
 
-    command = verb("plan", "choose each piece's type for a budget, as editable JSON", "PLAN")
+    command = verb("plan", "choose each piece's type for a budget, as editable JSON")
+    command.add_argument("-o", "--output", metavar="PLAN", help="the plan to write")
+    command.add_argument("--overrides", metavar="FILE", help="write its types as overrides for llama-quantize")
+    _prior(command)
     command.add_argument("profile", metavar="PROFILE", help="a file from `lamq measure`")
     _split(command, "leave room for `lamq build` to split the file at this size")
     _budget(command)
@@ -54,6 +57,28 @@ def make_parser() -> ArgumentParser:
     _base(command, "where the base is now, if it has moved since it was measured")
     _split(command)
     _resources(command)
+
+    command = verb("ladder", "write a publisher's whole set of files, with a model card", "FOLDER")
+    _model(command)
+    command.add_argument("--rungs", nargs="+", action="extend", metavar="RUNG", help="default: all that suit the model")
+    _base(command)
+    _split(command)
+    _calibration(command)
+    _prior(command)
+    _profile(command)
+    _scoring(command)
+    _resources(command)
+
+    command = verb("bench", "time each type in this machine's llama.cpp, for --target", "TARGET.toml")
+    command.add_argument("--llama-bench", metavar="PROGRAM", help="where it is, if it is not on PATH")
+    command.add_argument("--types", nargs="+", action="extend", metavar="TYPE", help="default: the whole menu")
+    command.add_argument("--threads", type=int, metavar="N", help="default: llama.cpp's")
+
+    command = verb("prior", "fit a prior to profiles, for --prior", "PRIOR.json")
+    command.add_argument("profiles", nargs="+", metavar="PROFILE", help="files from `lamq measure`")
+
+    command = verb("report", "show why a plan is as it is, on one page", "PAGE.html")
+    command.add_argument("plan", metavar="PLAN", help="a file from `lamq plan`")
 
     command = verb("convert", "write the unquantized 16-bit file", "FILE.gguf")
     _model(command)
@@ -69,14 +94,19 @@ def make_parser() -> ArgumentParser:
 
     command = verb("eval", "score files against the original: KL, perplexity and top-1 agreement")
     _model(command)
-    command.add_argument("files", nargs="+", metavar="FILE", help="anyone's files of that model")
+    command.add_argument("files", nargs="+", metavar="FILE", help="anyone's: GGUF, native, MLX, or REPO:QUANT")
     _base(command)
-    _files(command, "--text", "UTF-8 text to score on (default: text that the model writes)")
-    command.add_argument("--windows", type=int, metavar="N", help="512-token windows of each text (default: 16)")
+    _scoring(command)
+    command.add_argument("--context", type=int, metavar="N", help="tokens in a window, up to 32768 (default: 512)")
+    command.add_argument("--cache", metavar="TYPE[,TYPE]", help="of all keys and values (default: the file's own)")
+    command.add_argument("--tasks", nargs="+", action="extend", metavar="TASK", help="names, or JSON Lines files")
+    command.add_argument("--limit", type=int, metavar="N", help="questions of each task (default: all)")
     _seed(command)
     _resources(command)
 
-    verb("inspect", "show what is stored where in a file").add_argument("file", metavar="FILE")
+    command = verb("inspect", "show what is stored where in a file")
+    command.add_argument("file", metavar="FILE")
+    command.add_argument("--plan", metavar="PLAN", help="check the file's types against this plan")
 
     command = verb("generate", "continue a text with a native file")
     command.add_argument("--prompt", required=True, metavar="TEXT", help="plain text; no chat template is applied")
@@ -119,6 +149,11 @@ def _budget(command: ArgumentParser) -> None:
     budget.add_argument("--max-kl", type=float, metavar="KL", help="the smallest file that measures at most this KL")
     budget.add_argument("--tier", metavar="RUNG", help="a file that is what its name says, such as Q4_K_M")
     budget.add_argument("--as-fast-as", metavar="RECIPE", help="the closest file that decodes as fast as this one")
+    budget.add_argument("--vram", metavar="SIZE", help="the GPU memory that llama.cpp may use")
+    budget.add_argument("--ram", metavar="SIZE", help="the host memory that it may use, with or without --vram")
+    budget.add_argument("--fit", action="store_true", help="read those two from this machine")
+    command.add_argument("--context", type=int, metavar="N", help="tokens of context, for --vram, --ram and --fit")
+    command.add_argument("--margin", metavar="SIZE", help="GPU memory left for the driver (default: 1GiB)")
     command.add_argument("--target", metavar="disk|laptop|server|compute|FILE.toml", help="the device's prices")
     command.add_argument("--pin", action="append", metavar="GLOB=TYPE", help="fix some tensors' type; may be repeated")
 
@@ -132,6 +167,21 @@ def _calibration(command: ArgumentParser) -> None:
 def _measuring(command: ArgumentParser) -> None:
     command.add_argument("--method", metavar="curvature|probe|direct", help="how to measure (default: curvature)")
     command.add_argument("--program", action="append", help="add your own to the native menu; may be repeated")
+    _prior(command)
+
+
+def _prior(command: ArgumentParser) -> None:
+    command.add_argument("--prior", action="store_true", help="plan from shapes alone, with no measuring")
+    command.add_argument("--prior-file", dest="prior", metavar="FILE", help="the same, with a prior from `lamq prior`")
+
+
+def _profile(command: ArgumentParser) -> None:
+    command.add_argument("--profile", metavar="FILE", help="plan from the profile of a model with the same shapes")
+
+
+def _scoring(command: ArgumentParser) -> None:
+    _files(command, "--text", "UTF-8 text to score on (default: text that the model writes)")
+    command.add_argument("--windows", type=int, metavar="N", help="windows of each text (default: 16)")
 
 
 def _rewrite(command: ArgumentParser) -> None:

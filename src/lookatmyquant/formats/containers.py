@@ -81,7 +81,7 @@ class NativeFiles:
                 piece = pieces[name]
                 for part in parts:  # each expert starts a part, so that it can be run alone
                     starts = piece.experts is not None and int(rows[0]) % len(piece.rows) == 0
-                    file.add(piece.parameter, part | {"rows": rows[part["rows"]]}, starts)
+                    file.add_part(piece.parameter, part | {"rows": rows[part["rows"]]}, starts)
             file.write(path, by_reader(layout.caches, plan.cache_for(layout)))
         if plan.max_bytes and (size := path.stat().st_size) > plan.max_bytes:
             raise InputError(

@@ -87,7 +87,10 @@ class NativeFile:
         self._weights, self._source, self._program, self._journal = weights, weights.source, program, journal
         self._formats, self._added, self._records = formats or {}, dict[str, _Added](), count()
 
-    def add(self, name: str, part: Part, apart: bool = False) -> None:
+    def add(self, name: str, product: Product) -> None:
+        self.add_part(name, part_of(product))
+
+    def add_part(self, name: str, part: Part, apart: bool = False) -> None:
         """The next rows. Unless they are to stay `apart`, they continue the last part if they can."""
         added, nodes = self._added.setdefault(name, _Added()), [StoredNode(**node) for node in part["nodes"]]
         pairs = list(zip(nodes, part["arrays"], strict=True))
@@ -121,7 +124,7 @@ class NativeFile:
         source, files = self._source, self._source.files()
         for name, added in self._added.items():
             if labels := _labels(torch.cat(added.rows)):
-                self.add(name, part_of(labels))
+                self.add(name, labels)
         parameters = {name: self._parameter(name) for name in self._weights.shapes}
         manifest = Manifest(
             format=FORMAT,

@@ -9,12 +9,14 @@ from ..errors import InputError
 from ..files import check_writable
 from ..machine.cache import cache_path
 from ..machine.journal import resumable
-from ..planning import ModelId, Option, Profile, load_profile
+from ..model.source import Source
+from ..planning import Calibration, ModelId, Option, Profile, load_profile
 from ..planning.menus import decode_ops
 from ..progress import say
 from ..text.calibration import Windows
 from .curvature import Measurer
 from .subject import Subject
+from .trials import Damages
 from .weights import by_weights
 
 
@@ -22,7 +24,7 @@ def measure_profile(
     subject: Subject, text: Windows | None, effort: Effort, seed: int, method: str = "curvature"
 ) -> Profile:
     source, layout, settings = subject.source, subject.pieces.layout, SETTINGS[effort]
-    model = ModelId(name=source.name, revision=source.revision, fingerprint=source.fingerprint)
+    model = model_id(source)
     key = subject.key, text and text.key, effort, seed, method
     with resumable(source.name, "measure", key) as journal:
         if cached := _cached(path := cache_path(".json", key)):
@@ -34,25 +36,36 @@ def measure_profile(
                 damages, calibration = Measurer(subject, text, settings, seed, journal).run()
             except torch.linalg.LinAlgError as error:  # at the most damping, only an H that is not finite fails
                 raise InputError(f"{source.name} gives NaN or infinity when it runs. Use an undamaged copy.") from error
-        options = {
-            piece.name: tuple(
-                Option(program=kind, bytes=piece.bytes_as(kind), damage=damage, decode_ops=decode_ops(kind))
-                for kind, damage in damages[piece.name].items()
-            )
-            for piece in layout.pieces
-        }
-        profile = Profile(
-            model=model,
-            layout=layout,
-            effort=effort,
-            seed=seed,
-            options=options,
-            caches={cache.name: damages[cache.name] for cache in layout.caches if calibration},
-            calibration=calibration,
-            rewrite=source.rewrite,
-        )
-        profile.save(path)
+        (profile := profile_from(subject, damages, calibration, effort, seed)).save(path)
     return profile
+
+
+def profile_from(
+    subject: Subject, damages: Damages, calibration: Calibration | None, effort: Effort, seed: int
+) -> Profile:
+    """`damages` are by piece and, if they are known, by cache."""
+    source, layout = subject.source, subject.pieces.layout
+    options = {
+        piece.name: tuple(
+            Option(program=kind, bytes=piece.bytes_as(kind), damage=damage, decode_ops=decode_ops(kind))
+            for kind, damage in damages[piece.name].items()
+        )
+        for piece in layout.pieces
+    }
+    return Profile(
+        model=model_id(source),
+        layout=layout,
+        effort=effort,
+        seed=seed,
+        options=options,
+        caches={cache.name: damages[cache.name] for cache in layout.caches if cache.name in damages},
+        calibration=calibration,
+        rewrite=source.rewrite,
+    )
+
+
+def model_id(source: Source) -> ModelId:
+    return ModelId(name=source.name, revision=source.revision, fingerprint=source.fingerprint)
 
 
 def _cached(path: Path) -> Profile | None:
