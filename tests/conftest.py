@@ -50,6 +50,17 @@ def tiny_profile(tiny_model):
     return lookatmyquant.measure(tiny_model, effort="fast")
 
 
+@pytest.fixture(scope="session")
+def little_profile(tiny_model, tmp_path_factory):
+    """Like `tiny_profile` on a quarter as much text, so that its plans are quick to build."""
+    from support.tiny import TEXT
+
+    import lookatmyquant
+
+    (text := tmp_path_factory.mktemp("text") / "little.txt").write_text(TEXT * 3, encoding="utf-8")
+    return lookatmyquant.measure(tiny_model, calibration=text, effort="fast")
+
+
 @pytest.fixture
 def little_text(tmp_path_factory, monkeypatch):
     """`--effort fast` on a sixth of its text, with a cache of its own."""
@@ -57,4 +68,26 @@ def little_text(tmp_path_factory, monkeypatch):
 
     few = replace(SETTINGS[Effort.fast], window=64, fit_windows=16, check_windows=6, sample_rows=32, tries=8)
     monkeypatch.setitem(SETTINGS, Effort.fast, few)
+    monkeypatch.setenv("LAMQ_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture
+def few_tokens(tmp_path_factory, monkeypatch):
+    """The fast and default efforts on 896 tokens, with a cache of its own. For tests that need no close file."""
+    from lookatmyquant.effort import SETTINGS, Effort
+
+    few = {"window": 64, "fit_windows": 10, "check_windows": 4, "extra_windows": 0, "sample_rows": 16, "tries": 8}
+    for effort in Effort.fast, Effort.default:
+        monkeypatch.setitem(SETTINGS, effort, replace(SETTINGS[effort], **few))
+    monkeypatch.setattr("lookatmyquant.model.stack.BATCH_TOKENS", 320)  # building compares two batches' drifts
+    monkeypatch.setenv("LAMQ_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture
+def no_tiny_types(tmp_path_factory, monkeypatch):
+    """A menu without the six smallest IQ types, with a cache of its own. They are the slowest to measure."""
+    from lookatmyquant.planning import layout
+
+    menu = tuple(name for name in layout.GGUF_MENU if not name.startswith(("IQ1", "IQ2", "IQ3_XXS")))
+    monkeypatch.setattr(layout, "GGUF_MENU", menu)
     monkeypatch.setenv("LAMQ_CACHE", str(tmp_path_factory.mktemp("cache")))

@@ -21,8 +21,11 @@ def stored_twice(tensors):
     ("family", "options"),
     [("granite", {}), ("granite", {"edit": stored_twice}), ("deepseek_v3", {}), ("gpt_oss", {})],
 )
+@pytest.mark.usefixtures("no_tiny_types")
 @torch.no_grad()
-def test_llama_cpp_and_the_scorer_agree_on_a_compiled_file(family, options, llama_cpp, tmp_path, text):
+def test_llama_cpp_and_the_scorer_agree_on_a_compiled_file(family, options, llama_cpp, tmp_path, text, request):
+    if family == "granite":  # with experts, a few rerouted tokens would outweigh so short a text
+        request.getfixturevalue("few_tokens")
     model, path = save_family(tmp_path / "model", family), tmp_path / "a.gguf"
     base = save_base(model, tmp_path / "base.gguf", **options)
     built = lookatmyquant.compile(model, path, base=base, like="Q4_K_M", calibration=text, effort="fast")
@@ -34,6 +37,7 @@ def test_llama_cpp_and_the_scorer_agree_on_a_compiled_file(family, options, llam
     assert ours == pytest.approx(theirs, rel=0.1)
 
 
+@pytest.mark.usefixtures("no_tiny_types")
 def test_a_plan_remembers_its_base(llama_cpp, tmp_path, text, monkeypatch, capsys):
     def lamq(words, status=0):
         capsys.readouterr()

@@ -28,6 +28,7 @@ def lamq(capsys, tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.usefixtures("few_tokens", "no_tiny_types")
 def test_json_is_one_object_and_progress_goes_to_standard_error(lamq, tiny_model):
     done = lamq("compile", tiny_model, "--bpw", 5, "--calibration", "a.txt", "b.txt", "-o", "a.gguf", "--json")
     built = json.loads(done.out)
@@ -69,8 +70,8 @@ def test_bad_input_gets_status_2_and_no_control_characters(lamq):
     ("arguments", "status"),
     [("--help", 0), ("plan profile.json --bpw 5 -o plan.json", 0), ("compile model --size 5 -o a.gguf", 2)],
 )
-def test_help_plan_and_a_mistyped_budget_do_not_import_torch(arguments, status, tiny_profile, tmp_path):
-    tiny_profile.save(tmp_path / "profile.json")
+def test_help_plan_and_a_mistyped_budget_do_not_import_torch(arguments, status, little_profile, tmp_path):
+    little_profile.save(tmp_path / "profile.json")
     command = [sys.executable, "-X", "importtime", "-m", "lookatmyquant", *arguments.split()]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert done.returncode == status

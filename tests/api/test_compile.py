@@ -38,7 +38,8 @@ def test_the_file_beats_stock_at_its_size_and_runs_in_llama_cpp(llama_cpp, tmp_p
     assert (p.exp() * (p - logits.log_softmax(-1))).sum(-1).mean() < built.measured_kl / 10
 
 
-def test_one_seed_gives_one_file_by_either_route(tiny_model, little_text, tmp_path, monkeypatch):
+@pytest.mark.usefixtures("few_tokens", "no_tiny_types")
+def test_one_seed_gives_one_file_by_either_route(tiny_model, tmp_path, monkeypatch):
     def fresh_cache(name):
         monkeypatch.setenv("LAMQ_CACHE", str(tmp_path / name))
 
@@ -54,8 +55,8 @@ def test_one_seed_gives_one_file_by_either_route(tiny_model, little_text, tmp_pa
     assert a == cached == b != other
 
 
-def test_each_tensor_has_the_planned_type_after_an_edit(tiny_profile, tmp_path):
-    lookatmyquant.plan(tiny_profile, path := tmp_path / "plan.json", bpw=5, pin="*.v_proj=Q8_0")
+def test_each_tensor_has_the_planned_type_after_an_edit(little_profile, tmp_path):
+    lookatmyquant.plan(little_profile, path := tmp_path / "plan.json", bpw=5, pin="*.v_proj=Q8_0")
     plan = json.loads(path.read_text(encoding="utf-8"))
     plan["pieces"]["blk.1.ffn_up.weight"] = "Q2_K"
     path.write_text(json.dumps(plan), encoding="utf-8")
@@ -64,8 +65,8 @@ def test_each_tensor_has_the_planned_type_after_an_edit(tiny_profile, tmp_path):
     assert types["blk.0.attn_v.weight"] == "Q8_0" and types["output_norm.weight"] == "F32"
 
 
-def test_a_missed_max_kl_is_planned_again_keeping_pins(tiny_profile, tmp_path):
-    plan = lookatmyquant.plan(tiny_profile, max_kl=0.05, pin="blk.0.attn_q=F16")
+def test_a_missed_max_kl_is_planned_again_keeping_pins(little_profile, tmp_path):
+    plan = lookatmyquant.plan(little_profile, max_kl=0.05, pin="blk.0.attn_q=F16")
     real, calls = gguf.check_gguf, []
 
     def twice_as_bad(*arguments):
@@ -80,6 +81,7 @@ def test_a_missed_max_kl_is_planned_again_keeping_pins(tiny_profile, tmp_path):
     assert types_in(built.path)["blk.0.attn_q.weight"] == "F16"
 
 
+@pytest.mark.usefixtures("no_tiny_types")
 def test_calibration_none_needs_no_text_and_calibration_does_better(tiny_model, tmp_path, text):
     plain = lookatmyquant.compile(tiny_model, tmp_path / "a.gguf", size="0.8MB", calibration="none")
     fitted = lookatmyquant.compile(tiny_model, tmp_path / "b.gguf", size="0.8MB", calibration=[text])
@@ -88,6 +90,7 @@ def test_calibration_none_needs_no_text_and_calibration_does_better(tiny_model, 
     assert better.kl < worse.kl < 3 * plain.measured_kl
 
 
+@pytest.mark.usefixtures("no_tiny_types")
 def test_a_few_words_of_calibration_do_no_harm(tiny_model, tmp_path):
     (text := tmp_path / "few.txt").write_text(TEXT[:150], encoding="utf-8")
     built = [
@@ -121,8 +124,8 @@ def test_bad_input_is_refused_before_the_model_is_loaded(tiny_model, tmp_path, m
     assert not list(tmp_path.iterdir())
 
 
-def test_a_plan_follows_its_model_and_no_other(tiny_model, tiny_profile, tmp_path):
-    plan = lookatmyquant.plan(tiny_profile, bpw=5)
+def test_a_plan_follows_its_model_and_no_other(tiny_model, little_profile, tmp_path):
+    plan = lookatmyquant.plan(little_profile, bpw=5)
     moved = shutil.copytree(tiny_model, tmp_path / "tiny")
     assert lookatmyquant.build(plan, tmp_path / "a.gguf", model=moved).bytes == plan.bytes
     with pytest.raises(InputError, match="not the model that this plan was measured on"):
@@ -135,7 +138,7 @@ def test_an_output_never_replaces_an_input(tiny_model, text):
             lookatmyquant.measure(tiny_model, output, calibration=text)
 
 
-def test_an_interrupted_build_leaves_the_old_file(tiny_profile, tmp_path, monkeypatch):
+def test_an_interrupted_build_leaves_the_old_file(little_profile, tmp_path, monkeypatch):
     real = Builder.encoded
 
     def interrupted(self):
@@ -145,7 +148,7 @@ def test_an_interrupted_build_leaves_the_old_file(tiny_profile, tmp_path, monkey
     monkeypatch.setattr(Builder, "encoded", interrupted)
     (path := tmp_path / "a.gguf").write_bytes(b"old")
     with pytest.raises(KeyboardInterrupt):
-        lookatmyquant.build(lookatmyquant.plan(tiny_profile, bpw=5), path)
+        lookatmyquant.build(lookatmyquant.plan(little_profile, bpw=5), path)
     assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == b"old"
 
 
@@ -173,8 +176,8 @@ def test_edits_that_cannot_be_honoured_are_refused(tiny_profile, tmp_path, edits
     assert list(tmp_path.iterdir()) == [path]
 
 
-def test_a_max_kl_lowered_in_the_plan_is_met(tiny_profile, tmp_path):
-    lookatmyquant.plan(tiny_profile, path := tmp_path / "plan.json", max_kl=0.05)
+def test_a_max_kl_lowered_in_the_plan_is_met(little_profile, tmp_path):
+    lookatmyquant.plan(little_profile, path := tmp_path / "plan.json", max_kl=0.05)
     edit_json(path, max_kl=0.005)
     assert 0.003 < lookatmyquant.build(path, tmp_path / "a.gguf").measured_kl <= 0.005
 
@@ -186,6 +189,7 @@ def test_json_never_replaces_a_model_file(tiny_profile, tmp_path):
     assert path.read_bytes() == b"old"
 
 
+@pytest.mark.usefixtures("few_tokens", "no_tiny_types")
 def test_a_model_that_overflows_is_refused_and_not_given_a_kl_of_zero(tiny_model, tmp_path, text):
     weights = shutil.copytree(tiny_model, tmp_path / "model") / "model.safetensors"
     huge = {name: w * (1e20 if "layernorm" in name else 1) for name, w in load_file(tiny_model / weights.name).items()}

@@ -3,16 +3,19 @@
 import pytest
 import torch
 from support import oracle
-from support.families import WRITTEN, save_family
+from support.families import SHALLOW, WRITTEN, save_family
 
 import lookatmyquant
 from lookatmyquant.model.source import open_source
 
 
 @pytest.mark.parametrize("family", [name for name in WRITTEN if name not in ("llama", "mistral")])
+@pytest.mark.usefixtures("no_tiny_types")
 @torch.no_grad()
-def test_llama_cpp_and_the_scorer_agree_on_a_compiled_file(family, llama_cpp, tmp_path, text):
-    model, path = save_family(tmp_path / "model", family), tmp_path / "a.gguf"
+def test_llama_cpp_and_the_scorer_agree_on_a_compiled_file(family, llama_cpp, tmp_path, text, request):
+    if "moe" not in family:  # with experts, a few rerouted tokens would outweigh so short a text
+        request.getfixturevalue("few_tokens")
+    model, path = save_family(tmp_path / "model", family, **SHALLOW.get(family, {})), tmp_path / "a.gguf"
     built = lookatmyquant.compile(model, path, like="Q4_K_M", calibration=text, effort="fast")
     assert 1 / 3 < built.measured_kl / built.predicted_kl < 3  # a changed choice of expert is beyond curvature
 

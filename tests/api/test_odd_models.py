@@ -13,6 +13,7 @@ from lookatmyquant.model.source import Source
     ("names", "factor"),
     [("", 0), ("0.mlp.down", 0), ("proj", 1e-12), ("0.mlp.down", 1e7), ("0.post_attention_layernorm", 1e4)],
 )
+@pytest.mark.usefixtures("few_tokens")
 def test_extreme_weights_give_a_close_file(tmp_path, text, names, factor):
     path = save_model(tmp_path / "model", intermediate_size=256) / "model.safetensors"
     weights = {name: weight * factor if names in name else weight.clone() for name, weight in load_file(path).items()}
@@ -21,6 +22,7 @@ def test_extreme_weights_give_a_close_file(tmp_path, text, names, factor):
     assert built.measured_kl < 0.02
 
 
+@pytest.mark.usefixtures("few_tokens", "no_tiny_types")
 def test_no_weight_waits_for_the_garbage_collector(tiny_model, tmp_path, text, monkeypatch):
     loaded, real = [], Source.tensor
 

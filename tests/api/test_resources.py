@@ -41,6 +41,7 @@ def fresh_cache(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("family", ["gemma4", "qwen3_moe"])
+@pytest.mark.usefixtures("few_tokens")
 def test_a_run_stopped_in_every_step_gives_the_same_bytes(family, tmp_path, text, fresh_cache, monkeypatch):
     model = save_family(tmp_path / "model", family)
     fresh_cache("straight")
@@ -67,8 +68,8 @@ def test_a_run_stopped_in_every_step_gives_the_same_bytes(family, tmp_path, text
     assert not list(tmp_path.glob("stopped/work/*/*"))
 
 
-def test_a_killed_build_carries_on(tiny_profile, tmp_path, capsys):
-    lookatmyquant.plan(tiny_profile, tmp_path / "plan.json", bpw=5)
+def test_a_killed_build_carries_on(little_profile, tmp_path, capsys):
+    lookatmyquant.plan(little_profile, tmp_path / "plan.json", bpw=5)
     lookatmyquant.build(tmp_path / "plan.json", tmp_path / "a.gguf")
     program = (
         "import os, lookatmyquant; from lookatmyquant.machine.journal import Journal; real = Journal.put\n"
@@ -83,6 +84,7 @@ def test_a_killed_build_carries_on(tiny_profile, tmp_path, capsys):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a.gguf", "b.gguf", "plan.json"]
 
 
+@pytest.mark.usefixtures("few_tokens")
 def test_a_run_stopped_while_it_splits_keeps_its_work_and_its_text(tiny_model, tmp_path, fresh_cache, monkeypatch):
     def stop(*_):
         raise Stopped

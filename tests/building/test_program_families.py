@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support.families import reference, save_family
+from support.families import SHALLOW, reference, save_family
 
 import lookatmyquant
 from lookatmyquant import InputError, progress
@@ -20,7 +20,7 @@ TOKENS = torch.randint(3, 500, (4, 48), generator=torch.Generator().manual_seed(
 
 def small(folder, family, dtype):
     sizes = {"n_embd": 64} if family == "gpt2" else {"hidden_size": 64, "intermediate_size": 96}
-    return save_family(folder / "model", family, dtype, **sizes)
+    return save_family(folder / "model", family, dtype, **sizes, **SHALLOW.get(family, {}))
 
 
 @pytest.mark.parametrize("family", DENSE)

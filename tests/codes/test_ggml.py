@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import itertools
 
 import gguf
@@ -29,6 +30,11 @@ BLOCK_TYPES = SCALAR_TYPES + VECTOR_TYPES
 
 def problem(rows=70, columns=512, seed=0):
     """Heavy-tailed weights, and an H with correlated columns of uneven size."""
+    return tuple(tensor.clone() for tensor in _problem(rows, columns, seed))
+
+
+@functools.cache
+def _problem(rows, columns, seed):
     generator = torch.Generator().manual_seed(seed)
     weight = torch.randn(rows, columns, generator=generator) * torch.rand(rows, columns, generator=generator).exp()
     x = torch.randn(4 * columns, columns, generator=generator)
@@ -106,22 +112,32 @@ def levels_of(code):
     return torch.tensor(MXFP4.kvalues if code.shape.floating else plain)
 
 
+@pytest.fixture(scope="module")
+def eliminated():
+    """A weight, its damped H, and how each column's error moves the best values of the others."""
+    weight, h = problem(rows=16)
+    h, pulls = damped(h, 0.03), []
+    inverse = h.double().inverse().contiguous()
+    for j in range(len(h)):
+        pulls.append(inverse[:, j] / inverse[j, j])
+        inverse -= torch.outer(pulls[j], inverse[j])
+    return weight, h, pulls
+
+
 @pytest.mark.parametrize("name", SCALAR_TYPES)
 @pytest.mark.parametrize("span", [256, 512])
-def test_the_sweep_equals_a_plain_unblocked_one(name, span):
+def test_the_sweep_equals_a_plain_unblocked_one(name, span, eliminated):
     """Given the sweep's scales, a column loop that solves for the best remaining weights picks the same levels."""
-    weight, h = problem(rows=16)
-    code, h = GGML[name], damped(h, 0.03)
+    code, (weight, h, pulls) = GGML[name], eliminated
     fields = sweep(weight.T, factor(h), code, span)
     offset = code.decode(fields | {"levels": torch.zeros_like(fields["levels"])}).double()
     scale = code.decode(fields | {"levels": torch.ones_like(fields["levels"])}).double() - offset
     levels = levels_of(code)
-    ours, targets, inverse = code.decode(fields).double(), weight.T.double(), h.double().inverse()
+    ours, targets = code.decode(fields).double(), weight.T.double()
     for j in range(len(h)):
         distances = (levels[:, None] * scale[j] + offset[j] - targets[j]).abs()
         assert ((ours[j] - targets[j]).abs() <= distances.amin(0) + 0.01 * scale[j].abs()).all()  # but for ties
-        targets -= torch.outer(inverse[:, j] / inverse[j, j], targets[j] - ours[j])
-        inverse -= torch.outer(inverse[:, j], inverse[j]) / inverse[j, j]
+        targets -= torch.outer(pulls[j], targets[j] - ours[j])
 
 
 def least_cost(name, targets, costs, shift):

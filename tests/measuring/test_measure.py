@@ -33,6 +33,7 @@ def test_damage_predicts_the_kl_of_quantizing_those_pieces_alone(tiny_profile, t
     assert built.measured_kl == pytest.approx(built.predicted_kl, rel=0.25)
 
 
+@pytest.mark.usefixtures("few_tokens", "no_tiny_types")
 def test_profiles_are_cached_by_content_text_and_settings(tmp_path, monkeypatch):
     calls = []
     real = profiles.Measurer

@@ -136,6 +136,13 @@ FAMILIES = {
     ),
 }
 WRITTEN = [name for name in FAMILIES if name not in ("deepseek_v3", "gpt_oss", "granite")]  # with no base file
+# Settings that leave one layer of each kind, for the families whose published pattern takes more.
+SHALLOW = {
+    "qwen3_5": {"num_hidden_layers": 2, "full_attention_interval": 2},
+    "qwen3_5_moe": {"num_hidden_layers": 2, "full_attention_interval": 2},
+    "gemma3": {"num_hidden_layers": 2, "sliding_window_pattern": 2},
+    "gemma3_multimodal": {"num_hidden_layers": 2, "sliding_window_pattern": 2},
+}
 
 
 def save_family(folder: Path, name: str, dtype=torch.bfloat16, seed=0, shard_size="1GB", **settings) -> Path:
