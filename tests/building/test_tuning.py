@@ -32,7 +32,8 @@ def test_the_gradient_is_that_of_the_written_file(family, tmp_path, monkeypatch)
     pieces = subject.pieces.layout.pieces
     types = {piece.name: "Q3_K" if i % 2 and piece.fits("Q3_K") else "Q4_1" for i, piece in enumerate(pieces)}
     with scratch() as journal:
-        write_gguf(path, source, types, Builder(subject, types, None, FEW, journal).encoded())
+        blocks = Builder(subject, types, None, FEW, journal).encoded()
+        write_gguf(path, source, types, ((name, packed.numpy()) for name, _, packed in blocks))
         untouched, model = path.read_bytes(), Adjustable(subject, types, path, resources.CPU)
         found = tuning.Tuner(subject, types, model, journal, [tokens]).gradients(0)
 

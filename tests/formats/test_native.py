@@ -150,7 +150,7 @@ def test_format_1_still_opens():
         (lambda data: b"GGUF" + data[4:], "not a native file"),
         (lambda data: data[:-9] + bytes([data[-9] ^ 1]) + data[-8:], "checksum"),
         (lambda data: data.replace(b"integers(4)", b"gaussian(4)"), "checksum"),
-        (lambda data: data.replace(b'format\\":1', b'format\\":2'), "Upgrade"),
+        (lambda data: data.replace(b'format\\":2', b'format\\":3'), "Upgrade"),
         (lambda data: data.replace(KEY.encode(), b"x" * len(KEY)), "plain safetensors"),
     ],
 )

@@ -23,7 +23,8 @@ def edited(original, folder, old, new):
 
 def test_format_1_still_opens():
     plan = load_plan(PLAN)
-    assert make_plan(load_profile(PROFILE), Budget.parse(like=plan.like)) == plan
+    again = make_plan(load_profile(PROFILE), Budget.parse(like=plan.like))
+    assert again.model_copy(update={"format": 1, "measured": None}) == plan
 
 
 def test_round_trip(profile, tmp_path):
@@ -32,7 +33,8 @@ def test_round_trip(profile, tmp_path):
     plan.save(tmp_path / "plan")
     assert (load_profile(tmp_path / "profile"), load_plan(tmp_path / "plan")) == (profile, plan)
     text = (tmp_path / "plan").read_text(encoding="utf-8")
-    assert list(json.loads(text))[-1] == "calibration"
+    assert list(json.loads(text))[-2:] == ["calibration", "measured"]
+    assert plan.profile() == profile
     assert sum('.weight": "' in line for line in text.splitlines()) == len(plan.pieces)
 
 
@@ -57,7 +59,7 @@ def test_a_plan_saved_by_another_editor(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"format": 1', '"format": 2', "format 2.*Upgrade"),
+        ('"format": 1', '"format": 3', "format 3.*Upgrade"),
         ('"format": 1,', "", "not a plan"),
         ('"kind": "plan"', '"kind": "profile"', "is a profile, not a plan"),
         ('"kind": "plan"', '"kind": []', "not a plan"),

@@ -1,6 +1,6 @@
 """H's triangular factor, found a panel at a time, so that nearly all the work is matrix products."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -17,10 +17,13 @@ class Factor:
 
     upper: Tensor  # [columns, columns], unit upper triangular
     cost: Tensor  # [columns]
+    _inverses: dict[tuple[int, int], Tensor] = field(default_factory=dict, repr=False)  # every type asks again
 
     def __getitem__(self, span: slice) -> Metric:
         """The metric of a run of columns, when those before it are settled and those after it are free."""
-        return Metric(_inverse(self.upper[span, span]), self.cost[span])
+        if (key := (span.start, span.stop)) not in self._inverses:
+            self._inverses[key] = _inverse(self.upper[span, span])
+        return Metric(self._inverses[key], self.cost[span])
 
     def whitened(self, rows: Tensor) -> Tensor:
         """rows·R⁻ᵀ, where H = R·Rᵀ."""
