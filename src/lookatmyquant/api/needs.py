@@ -18,6 +18,7 @@ from ..machine.cache import cache_folder
 from ..machine.journal import bytes_kept
 from ..machine.resources import PROGRAM_BYTES, Machine, check_disk, gigabytes
 from ..measuring.subject import Subject
+from ..model.flow import BY_TOKEN, RECURRENT
 from ..model.hub import bytes_to_fetch
 from ..model.source import Source
 from ..model.stack import BATCH_TOKENS, ENTRY, FEWEST_LOGIT_TOKENS, Stack
@@ -83,7 +84,19 @@ def scoring_needs(source: Source, stack: Stack, tokens: int, length: int = 512) 
     layer = max(_step_weights(source, stack).values())
     side = sum(source.shapes[name][1] for name in stack.tables[1:])  # what per-layer tables feed the layers
     memory = PROGRAM_BYTES + ENCODING_BYTES + 8 * layer + 200 * tokens
+    memory += 4 * max(0, length - BATCH_TOKENS) * _token_values(source, stack, side)
     return Needs(memory, 4 * tokens * (4 * _width(source) + 2 * side))
+
+
+def _token_values(source: Source, stack: Stack, side: int) -> int:
+    """The most that a step holds for each token of a long window. The multiples are from measured peaks."""
+
+    def outputs(step: int) -> int:
+        """Of the matrices that are given the whole window."""
+        whole = (name for name in stack.names(step) if not set(name.split(".")) & {*BY_TOKEN, *RECURRENT})
+        return sum(source.shapes[name][name in source.transposed] for name in whole if len(source.shapes[name]) == 2)
+
+    return 6 * _width(source) + max(8 * side, 3 * max(map(outputs, range(stack.head))))
 
 
 def compiling_needs(

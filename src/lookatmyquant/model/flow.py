@@ -1,17 +1,21 @@
 """Windows on their way through a model one step at a time, kept on disk between steps."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
+from transformers import DynamicCache
 
 from ..machine.journal import Journal
 from ..machine.workers import Map
-from .stack import ENTRY, Batch, Held, Stack, Weights
+from .stack import BATCH_TOKENS, ENTRY, Batch, Held, Stack, Weights, intercepted
 
-ENTERED_TOGETHER = 32  # batches, whose rows of the tables are read at once
+ENTERED_TOGETHER = 32  # batches, whose rows of the tables are read at once; fewer of long windows
+# Parts of a layer that take a long window BATCH_TOKENS at a time. Attention bounds its own scores.
+BY_TOKEN, RECURRENT = ("mlp", "feed_forward", "experts"), ("linear_attn",)
 
 
 class Flow:
@@ -61,8 +65,10 @@ class Flow:
         stack, count = self._stack, len(self.tokens)
         if step != ENTRY:
             return self.advance(step, stack.placed(stack.read(weights, step)), spread)
-        for start in range(0, count, ENTERED_TOGETHER):
-            some = range(start, min(start + ENTERED_TOGETHER, count))
+        longest = max([BATCH_TOKENS, *(batch.numel() for batch in self.tokens)])
+        together = max(1, ENTERED_TOGETHER * BATCH_TOKENS // longest)
+        for start in range(0, count, together):
+            some = range(start, min(start + together, count))
             held = stack.read(weights, step, distinct([self.tokens[i] for i in some]))
             self.advance(step, stack.placed(held), spread, some)
 
@@ -72,10 +78,26 @@ def distinct(tokens: Iterable[Tensor]) -> Tensor:
 
 
 def _run(stack: Stack, step: int, held: Held, batch: Batch) -> Batch:
+    parts = stack.layers[step].named_children() if step != ENTRY and batch.hidden.shape[1] > BATCH_TOKENS else ()
+    ways = dict.fromkeys(BY_TOKEN, _by_token) | dict.fromkeys(RECURRENT, partial(_recurrent, stack.model.config))
+    handlers = {module: ways[name] for name, module in parts if name in ways}
     # After the entry, an argument that requires a gradient is one that a table feeds.
-    with stack.substituted(held), torch.set_grad_enabled(step == ENTRY):
+    with stack.substituted(held), intercepted(handlers), torch.set_grad_enabled(step == ENTRY):
         output = stack.run(step, batch)
     return output if step == ENTRY else Batch(output.hidden, shared=output.shared)
+
+
+def _by_token(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """For tensors that are all [..., tokens, width]."""
+    if options or not all(isinstance(x, Tensor) and x.shape[:-1] == arguments[0].shape[:-1] for x in arguments):
+        return forward(*arguments, **options)
+    pieces = zip(*(x.split(BATCH_TOKENS, -2) for x in arguments), strict=True)
+    return tree_map(lambda *ys: None if ys[0] is None else torch.cat(ys, -2), *(forward(*piece) for piece in pieces))
+
+
+def _recurrent(config: Any, forward: Callable[..., Tensor], hidden_states: Tensor, **options: Any) -> Tensor:
+    options["cache"] = DynamicCache(config=config)
+    return torch.cat([forward(piece, **options) for piece in hidden_states.split(BATCH_TOKENS, 1)], 1)
 
 
 def _identity(call: object) -> tuple[object, ...]:

@@ -73,12 +73,9 @@ class Stack:
         self.boxed = False  # whether a layer returns a tuple; tracing finds out
         self._recipe = pickle.dumps(config), dtype, device, shortcuts, tuple(dict(cache).items())
         self.head = depth = model.config.num_hidden_layers
-        modules = dict(model.named_modules())
-        lists = [path for path, module in modules.items() if isinstance(module, nn.ModuleList) and len(module) == depth]
-        if not lists or not self.tables:
-            raise InputError(f"A {model.config.model_type} model has no plain list of layers. Use another model.")
-        self.path = lists[0]
-        self.layers: Any = modules[self.path]
+        self.path, self.layers = layers_of(model)
+        if not self.tables:
+            raise InputError(f"A {model.config.model_type} model has no plain table of tokens. Use another model.")
         self.caches = install_caches(self.layers, dict(cache))
         self.head_weight = next(name for name, site in self.sites.items() if site is model.get_output_embeddings())
         self._names: dict[int, list[str]] = {step: [] for step in range(ENTRY, depth)}
@@ -89,6 +86,12 @@ class Stack:
     def __reduce__(self) -> tuple[Any, ...]:
         """It travels to a worker as its config."""
         return _rebuilt, self._recipe, {"boxed": self.boxed}
+
+    def with_cache(self, cache: Mapping[str, str]) -> "Stack":
+        """The same model, with these types in place of any that it has."""
+        other = Stack(pickle.loads(self._recipe[0]), *self._recipe[1:-1], cache)
+        other.boxed = self.boxed
+        return other
 
     def step_of(self, name: str) -> int:
         """Weights outside the layers count as the entry's, and the head is given them too."""
@@ -182,6 +185,14 @@ class Stack:
             return (output, None) if self.boxed else output
 
         return intercepted(dict.fromkeys(self.layers, handler))
+
+
+def layers_of(model: Any) -> tuple[str, Any]:
+    """The path of its list of layers, and the list."""
+    for path, module in model.named_modules():
+        if isinstance(module, nn.ModuleList) and len(module) == model.config.num_hidden_layers:
+            return path, module
+    raise InputError(f"A {model.config.model_type} model has no plain list of layers. Use another model.")
 
 
 def _skeleton(config: Any, device: torch.device) -> Any:

@@ -16,7 +16,7 @@ from ..machine.journal import Journal, scratch
 from ..machine.resources import Machine
 from ..model.flow import Flow
 from ..model.source import Source
-from ..model.stack import ENTRY, Batch, Held, Stack, Weights, batched
+from ..model.stack import BATCH_TOKENS, ENTRY, Batch, Held, Stack, Weights, batched
 from ..model.trace import trace
 from ..progress import track
 from .values import Score
@@ -66,7 +66,7 @@ class _Part:
 
 
 class Scorer:
-    """Keeps the original's last hidden states on disk. Logits exist for only one batch and part of the vocabulary."""
+    """Keeps the original's last hidden states on disk. Logits exist for only some tokens and part of the vocabulary."""
 
     def __init__(self, source: Source, texts: Mapping[str, Tensor], machine: Machine, journal: Journal) -> None:
         self._source, self._machine, self._journal = source, machine, journal
@@ -79,10 +79,12 @@ class Scorer:
     ) -> dict[str, list[Positions]]:
         """For each text, the results of each window.
 
-        Give a `stack` if the file's model differs from the original, or else the types of any quantized `cache`.
+        Give a `stack` if the file's model differs from the original. The types of a `cache` replace any that it has.
         """
         source = weights.source if isinstance(weights, FileWeights) else self._source
-        if cache or source.shapes != self._source.shapes:
+        if stack and cache is not None:
+            stack = stack.with_cache(cache)
+        elif cache or source.shapes != self._source.shapes:
             stack = self._traced(source, cache)
         stacks, head = (self._stack, stack or self._stack), self._stack.head
         flow = self._flow("file", stacks[1], weights)
@@ -126,11 +128,18 @@ def scoring(source: Source, texts: Mapping[str, Tensor], machine: Machine) -> It
 
 
 def _compared(stacks: Sequence[Stack], held: Sequence[Held], start: int, item: tuple[Batch, Batch, Tensor]) -> _Part:
-    logits = []
-    for stack, weights, batch in zip(stacks, held, item[:2], strict=True):
-        with stack.substituted(weights):
-            logits.append(stack.run(stack.head, batch).hidden)
-    labels = item[2].roll(-1, 1).view(-1, 1).to(logits[0].device) - start
+    columns = *(batch.hidden.flatten(0, -2) for batch in item[:2]), item[2].roll(-1, 1).view(-1, 1)
+    parts = []
+    for *states, labels in zip(*(column.split(BATCH_TOKENS) for column in columns), strict=True):
+        logits = []
+        for stack, weights, hidden in zip(stacks, held, states, strict=True):
+            with stack.substituted(weights):
+                logits.append(stack.logits(hidden))
+        parts.append(vars(_part(logits, labels.to(logits[0].device) - start, start)).values())
+    return _Part(*(torch.cat(field, -1) for field in zip(*parts, strict=True)))
+
+
+def _part(logits: Sequence[Tensor], labels: Tensor, start: int) -> _Part:
     inside = labels.clamp(0, logits[0].shape[1] - 1)
     gaps, sides = logits[0] - logits[1], []
     for side in logits:
