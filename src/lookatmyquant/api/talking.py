@@ -10,12 +10,12 @@ from jinja2 import TemplateError
 from transformers import PreTrainedModel
 
 from ..errors import InputError
-from ..formats.native import NativeWeights, contents, model_of
+from ..formats.native import NativeWeights, contents
 from ..machine.resources import CPU, open_machine
 from ..progress import say
 from ..runtime.context import Context
 from ..runtime.devices import has_kernels, kernels_for
-from ..runtime.loading import packed_model
+from ..runtime.loading import dense_model, packed_model
 from ..runtime.sampling import Sampler, continuation, pieces
 from ..text.tokens import Message, chat_tokens, first_tokens, text_tokens, window_length
 from .arguments import PathLike, as_count, as_path, as_resources, as_seed, is_native
@@ -29,7 +29,7 @@ MOST_TOKENS = 2**20
 def load(file: PathLike, *, device: str = "cpu", dense: bool = False) -> PreTrainedModel:
     """A native file as a float32 transformers model that multiplies from the packed codes, unless it is `dense`."""
     with _device(device, dense) as chosen, contents(_native(file)) as weights:
-        return model_of(weights).to(chosen) if dense else packed_model(weights, chosen)
+        return (dense_model if dense else packed_model)(weights, chosen)
 
 
 def generate(

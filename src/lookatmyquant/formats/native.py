@@ -72,7 +72,7 @@ def native_weights(path: Path, device: torch.device) -> tuple[NativeWeights, Sta
 
 
 def model_of(weights: NativeWeights, but: Collection[str] = ()) -> PreTrainedModel:
-    """In float32. The parameters in `but` are left as zeros that take no memory."""
+    """In float32, with an exact cache. The parameters in `but` are left as zeros that take no memory."""
     source = weights.source
     state = _zeros({name: stored_shape(source, name, weights.parameters[name].shape) for name in but})
     state |= {name: weights.tensor(name) for name in weights.parameters if name not in but}

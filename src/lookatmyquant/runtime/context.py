@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import Cache, DynamicCache, DynamicLayer, PreTrainedModel, StaticCache
 
 from ..progress import say
+from .cache import packs_cache
 
 CHUNK = 256  # tokens read in one pass, which bounds the memory that a long prompt takes
 
@@ -21,8 +22,9 @@ class Context:
     def __init__(self, model: PreTrainedModel) -> None:
         self._model, self._read, self._room = model, list[int](), 0
         self._cache: Cache = DynamicCache(config=model.config)
-        # Other kinds of layer count positions in Python, where a recording does not see it.
-        self._records = model.device.type == "cuda" and all(type(x) is DynamicLayer for x in self._cache.layers)
+        # Other kinds of layer, and packed ones, count positions in Python, where a recording does not see it.
+        plain = all(type(x) is DynamicLayer for x in self._cache.layers) and not packs_cache(model.config)
+        self._records = model.device.type == "cuda" and plain
         self._recording: Callable[[Tensor], Tensor] | None = None
 
     @torch.inference_mode()

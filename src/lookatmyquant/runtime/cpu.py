@@ -8,16 +8,19 @@ import torch
 from numba import njit
 from torch import Tensor
 
+from ..codes.cache import levels, scales
 from ..codes.feedback import Array
 from ..codes.hadamard import mixed
 from ..codes.lanes import LANES, Lanes, inner, load, part, splat
 from ..codes.trellis import CEILING, LIFT
 from ..codes.viterbi import RUN
+from .computed import ROWS, row_sums
 from .layout import NEAR, Codes, Shape
 from .team import claim, on_team, together
 from .vectors import (
     REGISTER,
     as_float,
+    eight_bytes,
     look_up,
     lowered,
     masked,
@@ -33,6 +36,7 @@ from .vectors import (
 FEW = 4  # tokens; for more, decoding once and a matrix product is quicker
 BLOCK = 2**21  # weights decoded at a time
 NEIGHBOURS = 16  # rows that a thread decodes at a time
+VECTORS = 256  # keys or values that a thread decodes at a time
 AHEAD = 3  # planes of words that are fetched before they are needed
 
 kernel = njit(nogil=True, cache=True, error_model="numpy", _nrt=False, no_cfunc_wrapper=True)
@@ -46,7 +50,7 @@ def product(codes: Codes, x: Tensor) -> Tensor:
     y = np.zeros((len(x), shape.bands * shape.height), np.float32)
     spread = torch.zeros(len(x), shape.width, len(arrays[5]) // shape.width, dtype=torch.float32).numpy()  # aligned
     _spread(x.contiguous().numpy(), spread)
-    on_team(_product, shape.bands, shape, arrays, spread, y)
+    on_team(_computed if shape.multiplier and not shape.group else _product, shape.bands, shape, arrays, spread, y)
     return torch.from_numpy(np.ascontiguousarray(y[:, : shape.rows]))
 
 
@@ -56,6 +60,15 @@ def rows(codes: Codes, chosen: Tensor) -> Tensor:
     found = torch.empty(len(chosen), shape.columns + -shape.columns % (LANES * shape.width), dtype=torch.float32)
     on_team(_rows, len(chosen) // NEIGHBOURS, shape, _arrays(codes), chosen.contiguous().numpy(), found.numpy())
     return found[:, : shape.columns]
+
+
+def unpacked(data: Tensor, width: int, bits: int) -> Tensor:
+    """As `codes.cache.unpacked`."""
+    rows = data.new_empty(data.numel() + 16)[: data.numel()].view(data.shape).copy_(data).flatten(0, -2)  # to overrun
+    found = torch.empty(len(rows), width + -width % 8, dtype=torch.float32)
+    arrays = levels(bits, data.device)[0].numpy(), scales(rows)[:, 0].numpy(), found.numpy()
+    on_team(_unpacked, len(rows) // VECTORS, rows.numpy(), bits, *arrays)
+    return found[:, :width].unflatten(0, data.shape[:-1])
 
 
 def turned(x: Tensor, signs: Tensor, inward: bool) -> Tensor:
@@ -86,11 +99,11 @@ def _groups(columns: int, width: int, group: int) -> tuple[np.ndarray, np.ndarra
 
 
 @inner
-def _place(shape: Shape, band: int, row: int, j: int) -> tuple[int, int, int]:
-    """For column j of each tile in a row: where its two planes of words start, and its shift."""
-    place = (RUN - 1 - j * shape.height - (row - band * shape.height)) * shape.bits
-    if shape.multiplier:  # its state goes in the top half of a lane, where multiplying is cheaper
-        place += -16 if place >= 16 else RUN * shape.bits - 16
+def _place(shape: Shape, band: int, row: int, j: int, lowest: int) -> tuple[int, int, int]:
+    """For column j of each tile in a row: where two planes of words start, and the shift that puts it at `lowest`."""
+    place = (RUN - 1 - j * shape.height - (row - band * shape.height)) * shape.bits - lowest
+    if place < 0:
+        place += RUN * shape.bits
     low = band * shape.planes + (place >> 5)
     high = low + 1 if (place >> 5) + 1 < shape.planes else band * shape.planes
     return low * shape.tiles, high * shape.tiles, place & 31
@@ -105,9 +118,9 @@ def _states(words: np.ndarray, place: tuple[int, int, int], v: int) -> Lanes:
 @inner
 def _weights(shape: Shape, arrays: Any, states: Lanes, row: int, vector: int) -> Lanes:
     """`vector` counts through all of a row's places."""
-    _, table, scales, zeros, firsts, beyond = arrays
+    _, table, sizes, zeros, firsts, beyond = arrays
     if shape.multiplier:
-        h = as_float(top_times(states, shape.multiplier))
+        h = as_float(top_times(raised(states, 16), shape.multiplier))
         values = h * (LIFT * shape.unit - as_float(CEILING - h * h) * shape.unit)
     elif not len(table):
         values = raised(states, 16)
@@ -123,7 +136,7 @@ def _weights(shape: Shape, arrays: Any, states: Lanes, row: int, vector: int) ->
         first, index = row * shape.groups + firsts[np.uint64(vector)], read(beyond, vector * LANES)
         if len(zeros):
             values = values - _near(zeros, first, index)
-        values = values * _near(scales, first, index)
+        values = values * _near(sizes, first, index)
     return values
 
 
@@ -153,7 +166,7 @@ def _multiply_bands(team: np.ndarray, shape: Shape, arrays: Any, x: Array, y: Ar
         band, token = job // len(y), job % len(y)
         for j in range(shape.width - 1, -1, -1):
             for row in range((band + 1) * shape.height - 1, band * shape.height, -2):
-                place, sums, sums_above = _place(shape, band, row, j), splat(0.0), splat(0.0)
+                place, sums, sums_above = _place(shape, band, row, j, 0), splat(0.0), splat(0.0)
                 coming = place[0] + AHEAD * shape.tiles + (place[2] * shape.tiles >> 5)  # each row fetches its share
                 for v in range(vectors):
                     for share in range(4):  # enough for 16 bits
@@ -164,6 +177,51 @@ def _multiply_bands(team: np.ndarray, shape: Shape, arrays: Any, x: Array, y: Ar
                     sums_above += _weights(shape, arrays, lowered(states, shape.bits), row - 1, vector) * inputs
                 y[token, row] += total(sums)
                 y[token, row - 1] += total(sums_above)
+
+
+@kernel
+def _computed(team: np.ndarray, shape: Shape, arrays: Any, spread: Array, y: Array) -> None:
+    together(_compute_bands, (team, shape, arrays[0], spread, y))
+
+
+@part
+def _compute_bands(team: np.ndarray, shape: Shape, words: np.ndarray, x: Array, y: Array) -> None:
+    """As `_multiply_bands`, for a computed trellis with no grid."""
+    top = max(16, (ROWS - 1) * shape.bits)
+    while True:
+        job = claim(team)
+        if job >= shape.bands * len(y):
+            return
+        band, token = job // len(y), job % len(y)
+        for j in range(shape.width - 1, -1, -1):
+            for row in range((band + 1) * shape.height - ROWS, band * shape.height - 1, -ROWS):
+                low, high, shift = _place(shape, band, row, j, top)
+                numbers = shape.tiles, low, high, low + AHEAD * shape.tiles, shift, shape.bits, shape.multiplier, top
+                sums = row_sums(words, x[token, j], numbers)
+                for i in range(ROWS):
+                    y[token, np.uint64(row + i)] += sums[i] * shape.unit
+
+
+@kernel
+def _unpacked(team: np.ndarray, data: np.ndarray, bits: int, table: Array, sizes: Array, found: Array) -> None:
+    together(_unpack_vectors, (team, data, bits, table, sizes, found))
+
+
+@part
+def _unpack_vectors(team: np.ndarray, data: np.ndarray, bits: int, table: Array, sizes: Array, found: Array) -> None:
+    """Eight entries take `bits` bytes."""
+    mask, step = np.uint64((1 << bits) - 1), np.uint64(bits)
+    while True:
+        first = claim(team) * VECTORS
+        if first >= len(data):
+            return
+        for i in range(first, min(first + VECTORS, len(data))):
+            row, into, size = data[i], found[i], sizes[i]
+            for eighth in range(len(into) // 8):
+                word = eight_bytes(row, eighth * bits)
+                for k in range(8):
+                    into[np.uint64(8 * eighth + k)] = table[word & mask] * size
+                    word >>= step
 
 
 @kernel
@@ -181,7 +239,7 @@ def _decode_rows(team: np.ndarray, shape: Shape, arrays: Any, chosen: np.ndarray
             return
         for i in range(first, min(first + NEIGHBOURS, len(chosen))):
             for j in range(shape.width):
-                place = _place(shape, chosen[i] // shape.height, chosen[i], j)
+                place = _place(shape, chosen[i] // shape.height, chosen[i], j, 0)
                 for v in range(vectors):
                     weights = _weights(shape, arrays, _states(arrays[0], place, v), chosen[i], j * vectors + v)
                     start = i * found.shape[1] + v * LANES * shape.width + j

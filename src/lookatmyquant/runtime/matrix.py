@@ -1,7 +1,7 @@
 """A matrix that stays packed."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -18,6 +18,15 @@ class Matrix:
     codes: Codes
     inputs: tuple[Side, ...]  # from the inside out
     outputs: tuple[Side, ...]
+    zero: Tensor | None = None  # [columns], taken from every row last of all
+
+    def __len__(self) -> int:
+        bases = [len(side.values) for side in self.outputs if side.role == "basis"]
+        return bases[-1] if bases else self.codes.shape.rows
+
+    @property
+    def held(self) -> Tensor:
+        return self.codes.words
 
     @property
     def device(self) -> torch.device:
@@ -32,18 +41,14 @@ class Matrix:
         moved = (
             tuple(Side(role, values.to(device)) for role, values in sides) for sides in (self.inputs, self.outputs)
         )
-        return Matrix(self.codes.to(device), *moved)
+        return Matrix(
+            self.codes.to(device), next(moved), next(moved), None if self.zero is None else self.zero.to(device)
+        )
 
-    def times(self, x: Tensor) -> Tensor:
-        """x·Wᵀ, for float32 [tokens, columns]."""
-        x, kernels, shape = through(self.inputs, x, inward=True), kernels_for(self.device), self.codes.shape
-        if 0 < len(x) <= kernels.FEW:
-            return through(self.outputs, kernels.product(self.codes, x))
-        y, step = x.new_empty(len(x), shape.rows), max(1, kernels.BLOCK // shape.columns)
-        for first in range(0, shape.rows, step):
-            chosen = torch.arange(first, min(first + step, shape.rows), device=self.device)
-            y[:, first : first + step] = linear(x, kernels.rows(self.codes, chosen))
-        return through(self.outputs, y)
+    def times(self, x: Tensor, inner: Tensor | None = None) -> Tensor:
+        """x·Wᵀ, for float32 [tokens, columns]. `inner` is x once it has been through the inputs."""
+        y = through(self.outputs, self._inner_times(through(self.inputs, x, inward=True) if inner is None else inner))
+        return y if self.zero is None else y.sub_((x @ self.zero)[:, None])
 
     def rows(self, chosen: Tensor) -> Tensor:
         """W[chosen], if it does not mix its rows."""
@@ -52,10 +57,21 @@ class Matrix:
         found = self._inner_rows(chosen + every.index_select(0, chosen))
         for side in self.outputs:
             found = found * side.values.expand(len(every))[chosen, None]
-        return found
+        return found if self.zero is None else found - self.zero
 
     def dense(self) -> Tensor:
-        return through(self.outputs, self._inner_rows(torch.arange(self.codes.shape.rows, device=self.device)).T).T
+        found = through(self.outputs, self._inner_rows(torch.arange(self.codes.shape.rows, device=self.device)).T).T
+        return found if self.zero is None else found - self.zero
+
+    def _inner_times(self, x: Tensor) -> Tensor:
+        kernels, shape = kernels_for(self.device), self.codes.shape
+        if 0 < len(x) <= kernels.FEW:
+            return kernels.product(self.codes, x)
+        y, step = x.new_empty(len(x), shape.rows), max(1, kernels.BLOCK // shape.columns)
+        for first in range(0, shape.rows, step):
+            chosen = torch.arange(first, min(first + step, shape.rows), device=self.device)
+            y[:, first : first + step] = linear(x, kernels.rows(self.codes, chosen))
+        return y
 
     def _inner_rows(self, chosen: Tensor) -> Tensor:
         return through(self.inputs, kernels_for(self.device).rows(self.codes, chosen))
@@ -63,6 +79,9 @@ class Matrix:
 
 def matrix_of(codes: Codes, nodes: Sequence[tuple[Link, Tensor]]) -> Matrix | None:
     """Codes and the nodes around them, from the inside out. None if no kernel can run them so."""
+    if nodes and nodes[-1][0] == Link("zero") and nodes[-1][1].shape[OUT] == 1 < len(nodes[-1][1]):
+        inner = matrix_of(codes, nodes[:-1])
+        return replace(inner, zero=nodes[-1][1][:, 0]) if inner is not None and inner.zero is None else None
     roles, sides = [link.role for link, _ in nodes], (list[Side](), list[Side]())
     lengths, factor = [codes.shape.columns, codes.shape.rows], torch.ones(1)
     if roles[:2] == ["zero", "scale"] or (roles[:1] == ["scale"] and min(nodes[0][1].shape) > 1):

@@ -49,17 +49,17 @@ def _operation(result: Any, emit: Callable[..., Any]) -> Callable[..., Any]:
     return intrinsic(typers[emit.__code__.co_argcount - 1])
 
 
-def _call(builder: Any, name: str, result: Any, *arguments: Any, **flags: Any) -> Any:
+def call(builder: Any, name: str, result: Any, *arguments: Any, **flags: Any) -> Any:
     kind = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}"), arguments, **flags)
 
 
-def _number(builder: Any, value: Any) -> Any:
-    first = builder.insert_element(_INTEGERS(None), builder.trunc(value, _INT), _INT(0))
-    return builder.shuffle_vector(first, first, _INTEGERS(None))
+def number(builder: Any, value: Any, kind: Any = _INTEGERS) -> Any:
+    first = builder.insert_element(kind(None), builder.trunc(value, _INT), _INT(0))
+    return builder.shuffle_vector(first, first, kind(None))
 
 
-def _load(builder: Any, array: Any, start: Any, kind: Any) -> Any:
+def loaded(builder: Any, array: Any, start: Any, kind: Any) -> Any:
     address = builder.gep(builder.bitcast(array, _INT.as_pointer()), [start], source_etype=_INT)
     return builder.load(builder.bitcast(address, kind.as_pointer()), align=4, typ=kind)
 
@@ -73,13 +73,13 @@ def _addresses(builder: Any, array: Any, start: Any, index: Any) -> Any:
 
 def _gather(builder: Any, table: Any, start: Any, index: Any) -> Any:
     addresses = _addresses(builder, table, start, index)
-    return _call(builder, f"masked.gather.v{LANES}f32.v{LANES}p0", _FLOATS, addresses, _INT(4), _EVERY, _FLOATS(None))
+    return call(builder, f"masked.gather.v{LANES}f32.v{LANES}p0", _FLOATS, addresses, _INT(4), _EVERY, _FLOATS(None))
 
 
 def _scatter(builder: Any, array: Any, start: Any, stride: Any, x: Any) -> Any:
-    addresses = _addresses(builder, array, start, builder.mul(_INTEGERS(list(range(LANES))), _number(builder, stride)))
+    addresses = _addresses(builder, array, start, builder.mul(_INTEGERS(list(range(LANES))), number(builder, stride)))
     name = f"masked.scatter.v{LANES}f32.v{LANES}p0"
-    return _call(builder, name, ir.VoidType(), builder.bitcast(x, _FLOATS), addresses, _INT(4), _EVERY)
+    return call(builder, name, ir.VoidType(), builder.bitcast(x, _FLOATS), addresses, _INT(4), _EVERY)
 
 
 def look_up(size: int) -> Callable[..., Any]:
@@ -87,8 +87,8 @@ def look_up(size: int) -> Callable[..., Any]:
 
     def pick(builder: Any, table: Any, start: Any, index: Any, size: int) -> Any:
         if size <= REGISTER:
-            entries = _load(builder, table, start, ir.VectorType(_FLOAT, REGISTER))
-            return _call(builder, _PERMUTE, entries.type, entries, index)
+            entries = loaded(builder, table, start, ir.VectorType(_FLOAT, REGISTER))
+            return call(builder, _PERMUTE, entries.type, entries, index)
         halves = (builder.add(start, start.type(half)) for half in (0, size // 2))
         lower = builder.icmp_unsigned("==", builder.and_(index, index.type(size // 2)), index.type(0))
         return builder.select(lower, *(pick(builder, table, half, index, size // 2) for half in halves))
@@ -107,32 +107,38 @@ def _part(builder: Any, left: Any, right: Any, first: int, count: int) -> Any:
     return builder.shuffle_vector(left, right, ir.VectorType(_INT, count)(list(range(first, first + count))))
 
 
-def _prefetch(builder: Any, array: Any, index: Any) -> Any:
+def prefetched(builder: Any, array: Any, index: Any) -> Any:
     address = builder.gep(array, [index], source_etype=_INT)
-    return _call(builder, "prefetch.p0", ir.VoidType(), address, _INT(0), _INT(2), _INT(1))
+    return call(builder, "prefetch.p0", ir.VoidType(), address, _INT(0), _INT(2), _INT(1))
+
+
+def _eight_bytes(builder: Any, data: Any, start: Any) -> Any:
+    address, word = builder.gep(data, [start], source_etype=ir.IntType(8)), ir.IntType(64)
+    return builder.load(builder.bitcast(address, word.as_pointer()), align=1, typ=word)
 
 
 def _top_times(builder: Any, x: Any, factor: Any) -> Any:
     """(x >> 16)·factor, for a factor whose low half is zero. Halves multiply sooner than whole lanes."""
     halves = ir.VectorType(ir.IntType(16), 2 * LANES)
-    return builder.mul(builder.bitcast(x, halves), builder.bitcast(_number(builder, factor), halves))
+    return builder.mul(builder.bitcast(x, halves), builder.bitcast(number(builder, factor), halves))
 
 
 def _total(builder: Any, x: Any) -> Any:
     terms = _FLOAT(0), builder.bitcast(x, _FLOATS)
-    return _call(builder, f"vector.reduce.fadd.v{LANES}f32", _FLOAT, *terms, fastmath=("reassoc",))
+    return call(builder, f"vector.reduce.fadd.v{LANES}f32", _FLOAT, *terms, fastmath=("reassoc",))
 
 
-read = _operation(_LANES, lambda b, array, start: _load(b, array, start, _INTEGERS))
+read = _operation(_LANES, lambda b, array, start: loaded(b, array, start, _INTEGERS))
 # The 32 bits of high:low that start at `shift`.
 window = _operation(
-    _LANES, lambda b, low, high, shift: _call(b, f"fshr.v{LANES}i32", _INTEGERS, high, low, _number(b, shift))
+    _LANES, lambda b, low, high, shift: call(b, f"fshr.v{LANES}i32", _INTEGERS, high, low, number(b, shift))
 )
-masked = _operation(_LANES, lambda b, x, mask: b.and_(x, _number(b, mask)))
-raised = _operation(_LANES, lambda b, x, shift: b.shl(x, _number(b, shift)))
-lowered = _operation(_LANES, lambda b, x, shift: b.lshr(x, _number(b, shift)))
+masked = _operation(_LANES, lambda b, x, mask: b.and_(x, number(b, mask)))
+raised = _operation(_LANES, lambda b, x, shift: b.shl(x, number(b, shift)))
+lowered = _operation(_LANES, lambda b, x, shift: b.lshr(x, number(b, shift)))
 top_times = _operation(_LANES, _top_times)
 as_float = _operation(_LANES, lambda b, x: b.sitofp(x, _FLOATS))  # the float that equals a lane's integer
+eight_bytes = _operation(types.uint64, _eight_bytes)
 total = _operation(types.float32, _total)
 scatter = _operation(types.void, _scatter)
-prefetch = _operation(types.void, _prefetch)
+prefetch = _operation(types.void, prefetched)

@@ -9,36 +9,36 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
-from .matrix import Matrix
+from .parts import Parts, Stacked
 
 aten = torch.ops.aten
 
 
 class PackedWeight(Tensor):
-    """Products and lookups go to the kernels. Any other use is given a decoded copy, and it cannot be changed."""
+    """Products and lookups go to the kernels, and an expert stays packed. Any other use is given a decoded copy."""
 
-    matrix: Matrix
+    matrix: Parts | Stacked
     transposed: bool  # it is [columns, rows], as GPT-2 has it
-    words: Tensor
+    held: Tensor
 
-    def __new__(cls, matrix: Matrix, like: Tensor, transposed: bool) -> "PackedWeight":
+    def __new__(cls, matrix: Parts | Stacked, like: Tensor, transposed: bool) -> "PackedWeight":
         """`like` gives the shape and the type."""
-        self = Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=matrix.device)
-        self.matrix, self.transposed, self.words = matrix, transposed, matrix.codes.words
+        self = Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=matrix.held.device)
+        self.matrix, self.transposed, self.held = matrix, transposed, matrix.held
         return self
 
     def decoded(self) -> Tensor:
-        return (self.matrix.dense().T if self.transposed else self.matrix.dense()).to(self.dtype).contiguous()
+        return (self.matrix.dense().mT if self.transposed else self.matrix.dense()).to(self.dtype).contiguous()
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return f"PackedWeight({list(self.shape)}, bits={self.matrix.codes.shape.bits}, device='{self.device}')"
+        return f"PackedWeight({list(self.shape)}, device='{self.device}')"
 
     def __deepcopy__(self, _: Any) -> Tensor:
         return nn.Parameter(self, requires_grad=False) if isinstance(self, nn.Parameter) else self.detach()
 
     # With these two, `Module.to` moves a weight in place, so that a tied head stays tied.
     def __tensor_flatten__(self) -> tuple[list[str], None]:
-        return ["words"], None
+        return ["held"], None
 
     @staticmethod
     def __tensor_unflatten__(*_: Any) -> Tensor:
@@ -68,7 +68,9 @@ class PackedWeight(Tensor):
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, transposed: bool = False) -> Tensor | None:
     """None leaves it to a decoded copy, through which gradients can pass."""
-    if not isinstance(weight, PackedWeight) or isinstance(input, PackedWeight) or weight.transposed != transposed:
+    if not isinstance(weight, PackedWeight) or not isinstance(weight.matrix, Parts):
+        return None
+    if isinstance(input, PackedWeight) or weight.transposed != transposed:
         return None
     if torch.is_grad_enabled() and (input.requires_grad or weight.requires_grad):
         return None
@@ -85,12 +87,27 @@ def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor, **factors: Any) -> Tensor 
 
 
 def _embedding(input: Tensor, weight: Tensor, max_norm: float | None = None, **_: Any) -> Tensor | None:
-    if not isinstance(weight, PackedWeight) or weight.transposed or weight.matrix.mixes_rows or max_norm is not None:
+    if not isinstance(weight, PackedWeight) or not isinstance(weight.matrix, Parts):
+        return None
+    if weight.transposed or weight.matrix.mixes_rows or max_norm is not None:
         return None
     if (torch.is_grad_enabled() and weight.requires_grad) or input.device != weight.device or input.is_floating_point():
         return None
     with _in_float32(input):
         return weight.matrix.rows(input.flatten().long()).view(*input.shape, weight.shape[1]).to(weight.dtype)
+
+
+def _matmul(input: Tensor, other: Tensor, **out: Any) -> Tensor | None:
+    return None if out else _linear(input, other, transposed=True)
+
+
+def _expert(weight: Tensor, index: Any) -> Tensor | None:
+    if not isinstance(weight, PackedWeight) or not isinstance(weight.matrix, Stacked) or weight.requires_grad:
+        return None
+    if type(index) is not int and not (isinstance(index, Tensor) and not index.ndim and index.dtype == torch.long):
+        return None
+    like = torch.empty(weight.shape[1:], dtype=weight.dtype, device="meta")
+    return PackedWeight(weight.matrix.matrices[int(index)], like, weight.transposed)
 
 
 def _in_float32(x: Tensor) -> AbstractContextManager[Any]:
@@ -100,7 +117,9 @@ def _in_float32(x: Tensor) -> AbstractContextManager[Any]:
 _OWN: dict[Any, Callable[..., Any]] = {
     functional.linear: _linear,
     torch.addmm: _addmm,
+    **dict.fromkeys([torch.matmul, Tensor.matmul, Tensor.__matmul__], _matmul),
     functional.embedding: _embedding,
+    Tensor.__getitem__: _expert,
     Tensor.numpy: lambda weight, **options: weight.decoded().numpy(**options),
     Tensor.tolist: lambda weight: weight.decoded().tolist(),
 }
