@@ -3,16 +3,18 @@
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..effort import Effort
 from ..errors import InputError
 from ..files import check_writable
 from ..formats.base import open_base
 from ..formats.split import existing_parts, part_paths
-from ..planning import Pin
+from ..planning import Pin, Profile, load_profile
 from ..planning.budget import parse_size
 from ..planning.menus import is_program, known_type
+from ..planning.prior import SHIPPED, Prior, load_prior
+from ..planning.targets import target_file
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Iterable[PathLike]
@@ -36,7 +38,10 @@ def is_native(path: Path) -> bool:
     return path.suffix.lower() == ".lamq"
 
 
-def as_output(value: PathLike, suffix: str | tuple[str, ...] | None, inputs: Iterable[Path] = ()) -> Path:
+def as_output(
+    value: PathLike, suffix: str | tuple[str, ...] | None, inputs: Iterable[Path] = (), text: bool = False
+) -> Path:
+    """Without a `suffix`, the file is JSON or else plain `text`, under any name but a model file's."""
     path = as_path(value)
     check_writable(path, inputs)
     suffixes = (suffix,) if isinstance(suffix, str) else suffix
@@ -46,7 +51,8 @@ def as_output(value: PathLike, suffix: str | tuple[str, ...] | None, inputs: Ite
             f"Name it {path.stem}{suffixes[0]}."
         )
     if not suffix and path.suffix.lower() in (".gguf", ".lamq", ".safetensors"):
-        raise InputError(f"This command writes JSON, and {path} is a model file's name. Name it {path.stem}.json.")
+        what, end = ("text", "txt") if text else ("JSON", "json")
+        raise InputError(f"This command writes {what}, and {path} is a model file's name. Name it {path.stem}.{end}.")
     return path
 
 
@@ -84,6 +90,11 @@ def model_files(model: PathLike) -> list[Path]:
     """What a local model is made of, which no output may replace."""
     patterns = "*.safetensors", "*config.json", "*.index.json", "*token*", "vocab.json", "merges.txt", "*.jinja"
     return [path for pattern in patterns for path in as_path(model).glob(pattern) if path.suffix != ".gguf"]
+
+
+def budget_files(options: Mapping[str, Any]) -> list[Path]:
+    """The file that a budget reads, if any, which no output may replace."""
+    return [path] if (path := target_file(options.get("target", "disk"))) else []
 
 
 def as_effort(value: str) -> Effort:
@@ -133,6 +144,7 @@ class Method(NamedTuple):
     name: str = "curvature"
     prior: bool | Path = False  # if a path, that of a user's own
     profile: Path | None = None  # of a model with the same shapes
+    guide: Prior | Profile | None = None  # what either of those holds
 
 
 def as_method(
@@ -153,8 +165,19 @@ def as_method(
         raise InputError(f"{given[0]} needs text to measure on. Drop --calibration none.")
     if len(given) > 1 and given[-1] not in measured:
         raise InputError(f"{given[-1]} takes the place of measuring, so it cannot be used with {given[0]}. Drop one.")
-    prior, reused = prior if isinstance(prior, bool) else as_path(prior), None if profile is None else as_path(profile)
-    return Method(files, as_effort(effort), as_seed(seed), rewrite, name, prior, reused)
+    chosen, reused = as_prior(prior), None if profile is None else as_path(profile)
+    guide = load_profile(reused) if reused else load_prior(prior_path(chosen)) if chosen else None
+    return Method(files, as_effort(effort), as_seed(seed), rewrite, name, chosen, reused, guide)
+
+
+def as_prior(value: bool | PathLike | None) -> bool | Path:
+    if not isinstance(value, bool | str | os.PathLike | None):
+        raise InputError(f"prior must be True, False or a file from `lamq prior`, not {value!r}.")
+    return as_path(value) if isinstance(value, str | os.PathLike) else bool(value)
+
+
+def prior_path(prior: bool | Path) -> Path:
+    return prior if isinstance(prior, Path) else SHIPPED
 
 
 def method_inputs(method: Method) -> list[Path]:

@@ -19,6 +19,7 @@ from .arguments import (
     as_output,
     as_path,
     as_resources,
+    budget_files,
     is_native,
     method_inputs,
     model_files,
@@ -51,9 +52,14 @@ def compile(
     """Measure, plan, build and check: the file closest to `model` within one budget. Its suffix picks the menu."""
     limit, pins, (base, inputs) = Budget.parse(**budget), parse_pins(pin), as_base(base)
     how = as_method(calibration, effort, seed, rewrite, method, prior, profile)
-    target = as_model_output(output, split_size, [*inputs, *method_inputs(how)], ".gguf", ".lamq")
-    if how.files is None and (limit.max_kl is not None or limit.quantizes_cache):
+    target = as_model_output(
+        output, split_size, [*inputs, *method_inputs(how), *budget_files(budget)], ".gguf", ".lamq"
+    )
+    if how.files is None and (limit.max_kl is not None or (limit.quantizes_cache and not how.guide)):
         raise InputError(f"{limit.text} needs calibration to predict KL. Drop --calibration none, or give a size.")
+    known = how.guide if isinstance(how.guide, Profile) else None
+    if known and limit.quantizes_cache and not known.caches and (known.layout.caches or not known.layout.state_bytes):
+        raise InputError(f"{limit.text} weighs the cache, which {how.profile} did not measure. Give --prior instead.")
     menu = as_menu(is_native(target.path), program, pins, base, rewrite)
     resources = as_resources(device, max_memory, ray)
     from . import steps

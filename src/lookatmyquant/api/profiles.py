@@ -8,17 +8,23 @@ from functools import partial
 import torch
 
 from ..effort import SETTINGS
+from ..errors import InputError
 from ..machine.resources import open_machine
+from ..measuring.prior import prior_profile, reused_profile
 from ..measuring.profile import measure_profile
 from ..measuring.rewrites import best_rewrite
 from ..measuring.subject import Subject
 from ..model.source import Source
 from ..planning import Budget, Pin, Profile
+from ..planning.prior import Prior
+from ..planning.shapes import VERSION, check_serves
+from ..progress import say
 from ..text.calibration import Windows
 from ..text.choice import calibration_text
 from ..text.writing import windows_at_once
 from .arguments import Menu, Method, Output, Resources
 from .needs import Needs, compiling_needs
+from .priors import announced
 
 
 @contextmanager
@@ -28,14 +34,15 @@ def opened(source: Source, resources: Resources, menu: Menu = Menu()) -> Iterato
 
 
 def text_of(subject: Subject, method: Method, output: Output | None = None, size: int | None = None) -> Windows | None:
-    """Checks first that there is room to measure, and to build an `output` of that `size` afterwards."""
+    """Checks first that `method` suits the subject, and that there is room for it and for an `output` of `size`."""
+    _check_guide(subject, method)
     source, machine, files, settings = subject.source.original, subject.machine, method.files, SETTINGS[method.effort]
     chosen = partial(calibration_text, source, files, method.effort, method.seed, machine, extra=True)
     text = chosen() if files else None
 
     tokens = text.fit.numel() + text.check.numel() if text else 0 if files is None else settings.tokens
     writing = files == [] and windows_at_once(source, settings.window, machine) > 0
-    needs = compiling_needs(subject, settings, tokens, size, measuring=True, writing=writing, rewriting=method.rewrite)
+    needs = compiling_needs(subject, settings, tokens, size, not method.guide, writing, method.rewrite)
     checked(needs, subject, output).announce()
     return text or chosen()
 
@@ -46,7 +53,28 @@ def profile_of(
     """With a rewrite, the subject becomes the best of `shapes` for this budget."""
     if method.rewrite and text:
         subject = best_rewrite(subject, shapes, text, budget, pins, method.seed)
-    return subject, measure_profile(subject, text, method.effort, method.seed, method.name)
+    guide, how = method.guide, (method.effort, method.seed)
+    if isinstance(guide, Prior):
+        name = announced(guide, method.prior, subject.pieces.layout)
+        profile = prior_profile(subject, text, guide, *how).model_copy(update={"guessed": name})
+    elif guide:
+        profile = reused_profile(subject, text, guide, *how)
+    else:
+        profile = measure_profile(subject, text, *how, method.name)
+    return subject, profile.model_copy(update={"version": VERSION})
+
+
+def _check_guide(subject: Subject, method: Method) -> None:
+    guide, layout = method.guide, subject.pieces.layout
+    if isinstance(guide, Profile):
+        check_serves(guide, layout, calibrated=method.files is not None)
+        if guide.version != VERSION:
+            say(
+                f"The profile was made by {f'version {guide.version}' if guide.version else 'an earlier version'}, "
+                f"and this is {VERSION}. Measuring again would follow any change in the encoders."
+            )
+    elif guide and any(piece.native and piece.native.programs for piece in layout.pieces):
+        raise InputError("A prior cannot guess what a program of your own costs. Drop --prior, or the program.")
 
 
 def checked(needs: Needs, subject: Subject, output: Output | None) -> Needs:

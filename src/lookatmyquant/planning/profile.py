@@ -29,6 +29,8 @@ class Option(Value):
 
 
 class Profile(Stored):
+    optional = (*Stored.optional, "guessed", "version")
+
     kind: Literal["profile"] = "profile"
     model: ModelId
     layout: Layout
@@ -38,6 +40,8 @@ class Profile(Stored):
     caches: dict[str, dict[str, Damage]] = Field(default_factory=dict)  # by cache, then by type
     calibration: Calibration | None  # without it, damages are only relative
     rewrite: Rewrite | None = None
+    guessed: str | None = None  # what its damages come from, if they were not measured on this model
+    version: str | None = None  # of the package that made it
 
     @property
     def damages(self) -> dict[str, dict[str, float]]:
@@ -46,7 +50,7 @@ class Profile(Stored):
 
     def packed(self) -> str:
         """All that a plan does not hold otherwise, as one line."""
-        text = self.model_dump_json(include={"layout", "options", "caches"})
+        text = self.model_dump_json(include={"layout", "options", "caches", "guessed", "version"})
         return base64.b64encode(zlib.compress(text.encode(), 3)).decode()
 
     @classmethod
