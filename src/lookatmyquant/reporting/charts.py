@@ -69,7 +69,7 @@ def heat_map(figure: Figure, kinds: Kinds, found: Sensitivity) -> None:
     key = figure.colorbar(mesh, location="bottom", aspect=32, pad=0.02, label="Damage per weight (mean: 1×)")
     key.set_ticks([1 / 16, 1 / 4, 1, 4, 16], labels=["1/16", "1/4", "1×", "4×", "16×"])
     key.minorticks_off()
-    key.outline.set_visible(False)  # type: ignore[operator]
+    key.outline.set_visible(False)
 
 
 @chart
@@ -107,7 +107,9 @@ def frontier(figure: Figure, seen: Comparison, best: Mapping[int, float], even: 
         axes.axvline(seen.stock.bytes / scale, color=ORANGE, linewidth=1.3, label=f"Size of {seen.stock.name}")
     axes.plot(*at([ours]), "o", color=BLUE, mec="white", mew=1.2, ms=10, label="This plan")
     axes.set(yscale="log", xlabel=f"File size, {name}", ylabel=measure)
-    axes.margins(0.12, 0.08)
+    axes.margins(0.05, 0.08)
+    left, right = axes.get_xlim()
+    axes.set_xlim(left, right + 0.14 * (right - left) * bool(stocks))  # room for the last name
     low, high = axes.get_ylim()
     axes.yaxis.set_major_locator(LogLocator(subs=(1,) if high > 300 * low else (1, 2, 5)))
     axes.yaxis.set_major_formatter(lambda value, _: rounded(value))
@@ -119,7 +121,7 @@ def frontier(figure: Figure, seen: Comparison, best: Mapping[int, float], even: 
     # Name the plan's own recipe, then each of the others whose name would cover no other name or point.
     points, taken = axes.transData.transform(at(stocks).T), list[Bbox]()
     for file in sorted(stocks, key=lambda file: (file is not seen.stock, not file.name.endswith("_K_M"))):
-        own, point = file is seen.stock, at([file])[:, 0]
+        own, point = file is seen.stock, tuple(at([file])[:, 0])
         text = axes.annotate(file.name, point, (5, 3), textcoords="offset points", size=8.5, in_layout=False)
         text.set(color=INK if own else GREY, weight="bold" if own else "normal")
         box = text.get_window_extent().padded(2)
