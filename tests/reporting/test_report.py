@@ -140,6 +140,7 @@ def test_the_replay_runs_in_chromium_and_names_stay_text(native, tmp_path):
 
 def test_the_command_draws_a_large_edited_plan_without_torch_or_private_details(tmp_path):
     profile = random_profile(llama_layout(layers=80, width=96, hidden=160, groups=3))
+    profile = profile.model_copy(update={"guessed": "the profile of /private/other"})
     document = json.loads(lookatmyquant.plan(profile, like="Q3_K_M").model_dump_json())
     document["pieces"]["token_embd.weight"] = " f32"
     document["model"] |= {"name": "/private/models/mine", "base": {"path": "/private/base.gguf", "fingerprint": "0"}}
@@ -155,7 +156,7 @@ def test_the_command_draws_a_large_edited_plan_without_torch_or_private_details(
     assert set(re.findall(r"https?://([^/]*)", page)) == {"www.w3.org"}  # SVG's namespaces
     assert 'title="token_embd.weight: F32"' in page and page.count("data-piece=") == 561
     assert all(each in text for each in ("has been edited", "over its ceiling", "priced with our rounding"))
-    assert "This plan is above the line" in text
+    assert "This plan is above the line" in text and "not measured on this model" in text
 
 
 def test_without_calibration_or_any_change_the_page_claims_no_kl_and_no_replay(tmp_path):
