@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 from typing import Annotated, Literal
 
 import numpy as np
@@ -22,6 +22,7 @@ from .values import Value
 SHIPPED = Path(__file__).with_name("prior.json")
 MAX_FILE_BYTES = 2**20
 COMMON_ROWS = 128  # a table's most used rows matter about equally
+EVENLY = 0.1  # the share of a table's damage that falls on all rows alike, since no text foresees every use
 
 # A class that a prior never saw is the sum of those that do the same work. Its size makes no difference: the same
 # relative error in a larger matrix changes the layer's output no more.
@@ -37,8 +38,8 @@ STAND_INS: dict[str, dict[str, float]] = {
     **{name: {"attn_k": 1, "attn_v": 1} for name in ("attn_kv_a_mqa", "attn_kv_b")},
     "ssm_in": {"attn_qkv": 1},
     "ssm_out": {"attn_output": 1},
-    "keys": {"attn_k": 10},
-    "values": {"attn_v": 1},
+    "keys": {"attn_k": 30},
+    "values": {"attn_v": 1.5},
     TIED: {HEAD: 1, LOOKUP: 1},
     HEAD: {TIED: 5 / 6},
     LOOKUP: {TIED: 1 / 6},
@@ -101,8 +102,8 @@ class Prior(Stored):
         return self.level * (median(by_class.values() or [1]) if known is None else known)
 
     def _error(self, part: Part, kind: str) -> float:
-        fitted = self.errors.get("layers" if part == "tables" else part, {}) | self.errors.get(part, {})
-        return fitted.get(kind, usual_error(kind))
+        parts: list[Part] = [part, "layers"] if part == "tables" else [part]  # a profile has too few tables to go by
+        return fmean([self.errors[p][kind] for p in parts if kind in self.errors.get(p, {})] or [usual_error(kind)])
 
 
 def _standing_in(kind: str, known: Mapping[str, float], tried: frozenset[str] = frozenset()) -> float | None:
@@ -123,11 +124,12 @@ def usual_error(kind: str) -> float:
 
 def part_shares(found: Mapping[str, Place], rank_power: float) -> dict[str, float]:
     """How a table's damage falls among its buckets, and a stack's among its groups, whose use only measuring finds."""
-    masses, totals = {}, defaultdict[str, float](float)
+    masses, totals = {}, defaultdict[str, np.ndarray](lambda: np.zeros(2))
     for name, place in found.items():
-        masses[name] = float(by_rank(place.start + np.arange(place.count), rank_power * (place.part == "tables")).sum())
+        ranks = place.start + np.arange(place.count)
+        masses[name] = np.array([by_rank(ranks, rank_power * (place.part == "tables")).sum(), place.count])
         totals[place.whole] += masses[name]
-    return {name: mass / totals[found[name].whole] for name, mass in masses.items()}
+    return {name: float(mass / totals[found[name].whole] @ (1 - EVENLY, EVENLY)) for name, mass in masses.items()}
 
 
 def by_rank(ranks: np.ndarray, power: float = 1) -> np.ndarray:

@@ -15,7 +15,7 @@ from .profile import Profile
 
 REFERENCES = ("Q4_0", "LM4", "KV4")  # a piece's sensitivity is its damage as one of these, over that type's error
 SPANS = 8  # of a window, that emphasis is averaged over
-SIZE_POWER, RANK_POWER = 0.5, 1.0  # until profiles show otherwise
+SIZE_POWER, RANK_POWER = 0.5, 1.5  # until profiles show otherwise
 
 Key = TypeVar("Key", bound=Hashable)
 Figure = tuple[Key, Any, Any]  # with a value and its weight, which may be arrays
