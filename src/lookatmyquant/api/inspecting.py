@@ -43,7 +43,7 @@ def inspect(file: PathLike, *, plan: Plan | PathLike | None = None) -> Inspectio
     plan = plan if isinstance(plan, Plan) else load_plan(as_path(plan))
     if plan.native != is_native(path):
         raise InputError(f"The plan is for a {'.lamq' if plan.native else '.gguf'} file, and {path} is not one.")
-    layout, notes = (profile := plan.profile()) and profile.layout, list[str]()
+    layout, notes = profile.layout if (profile := plan.profile()) else None, list[str]()
     if layout:
         types = plan.model_copy(update={"max_bytes": None}).types_for(layout)
     elif plan.native:

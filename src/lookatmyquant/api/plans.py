@@ -132,7 +132,7 @@ def _overridden(plan: Plan, layout: Layout, path: Path, plan_path: Path | None) 
     flags = "--imatrix", IMPORTANCE, "--tensor-type-file", str(path), "--override-kv", label
     overrides = Overrides(
         path=str(path),
-        plan=plan_path and str(plan_path),
+        plan=str(plan_path) if plan_path else None,
         needs_imatrix=any(kind in quantize.NEED_IMPORTANCE for name, kind in types.items() if name.startswith("blk.")),
         copied=copied,
         inputs=[

@@ -35,7 +35,7 @@ def prior_profile(subject: Subject, text: Windows | None, prior: Prior, effort: 
         usual = prior.weighings.get(found[piece].reader, EVEN)
         return usual.damping * (widths[piece] / text.fit.numel()) ** 0.5, usual.emphasis
 
-    calibration = text and _calibration(subject, text, weigh, prior.lookup, {})
+    calibration = _calibration(subject, text, weigh, prior.lookup, {}) if text else None
     return profile_from(subject, prior.damages(layout, _menus(subject), bool(text)), calibration, effort, seed)
 
 
@@ -43,7 +43,7 @@ def reused_profile(subject: Subject, text: Windows | None, profile: Profile, eff
     """The other model's damages, with this one's own text, since their tokenizers and their styles may differ."""
     measured, menus = profile.damages, _menus(subject)
     damages = {name: {k: d for k, d in measured[name].items() if k in menu} for name, menu in menus.items()}
-    calibration = text and profile.calibration and _carried_over(subject, text, profile.calibration)
+    calibration = _carried_over(subject, text, profile.calibration) if text and profile.calibration else None
     reused = profile_from(subject, damages | profile.caches, calibration, effort, seed)
     own = profile.model.fingerprint == subject.source.fingerprint
     guessed = profile.guessed or (None if own else f"the profile of {profile.model.name}")

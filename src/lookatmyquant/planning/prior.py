@@ -126,8 +126,8 @@ def part_shares(found: Mapping[str, Place], rank_power: float) -> dict[str, floa
     """How a table's damage falls among its buckets, and a stack's among its groups, whose use only measuring finds."""
     masses, totals = {}, defaultdict[str, np.ndarray](lambda: np.zeros(2))
     for name, place in found.items():
-        ranks = place.start + np.arange(place.count)
-        masses[name] = np.array([by_rank(ranks, rank_power * (place.part == "tables")).sum(), place.count])
+        ranks = place.start + np.arange(place.rows)
+        masses[name] = np.array([by_rank(ranks, rank_power * (place.part == "tables")).sum(), place.rows])
         totals[place.whole] += masses[name]
     return {name: float(mass / totals[found[name].whole] @ (1 - EVENLY, EVENLY)) for name, mass in masses.items()}
 

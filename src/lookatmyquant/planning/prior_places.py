@@ -27,10 +27,10 @@ _IN_GGUF = {
 class Place(NamedTuple):
     part: Part
     kind: str  # its class
-    depth: np.ndarray  # [KNOTS]: how much each point of a curve counts here. They sum to one over the layers' number.
+    depth: np.ndarray  # [KNOTS]: how much each point of a curve counts here, over the number of layers
     whole: str  # shared by a table's buckets, and by a stack's groups
     start: int  # its first rank in that whole
-    count: int
+    rows: int  # or experts
     size: float  # the whole's weights, over those of the layers that one token uses
 
     @property

@@ -29,7 +29,7 @@ class Option(Value):
 
 
 class Profile(Stored):
-    optional = (*Stored.optional, "guessed", "version")
+    optional = (*Stored.optional, "guessed", "version")  # type: ignore[assignment]
 
     kind: Literal["profile"] = "profile"
     model: ModelId
