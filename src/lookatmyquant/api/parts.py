@@ -34,6 +34,8 @@ def with_parts(layout: Layout, budget: Budget, pins: Sequence[Pin], limit: int |
         raise InputError("A native file is not split. Drop --split-size.")
     smallest = smallest_types(layout, pins)
     check_parts({}, [_entry(tensor, tensor.fixed or smallest[tensor.name]) for tensor in layout.tensors], limit)
+    if budget.hardware:  # its ceiling is the planned file, whatever size that has
+        return layout.with_extra(PART_BYTES * (len(layout.tensors) + 1))
     if (ceiling := budget.max_bytes(layout)) is None:
         return layout
     # Any two neighbours hold more than fits in one.

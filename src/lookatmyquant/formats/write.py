@@ -39,6 +39,7 @@ def gguf_layout(source: Source, pieces: Collection[str]) -> Layout:
         architecture=contents.setting(Keys.General.ARCHITECTURE),
         layers=contents.setting(Keys.LLM.BLOCK_COUNT),
         query_groups=max(1, groups),
+        context=contents.setting(Keys.LLM.CONTEXT_LENGTH, 0),
         tensors=tuple(
             Tensor(
                 name=s.name,

@@ -1,25 +1,26 @@
 """From a profile and a budget to a plan."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from decimal import ROUND_CEILING, Context, Decimal
 
 from ..errors import InputError
-from .budget import Budget
+from .budget import Budget, rounded_up
+from .caches import ROTATED
+from .fitting import Fitting
 from .layout import Layout, Tensor, fitting_types
-from .limits import WHOLE_CACHE, Limit, limits_of, max_price, price_of, price_on
+from .limits import WHOLE_CACHE, Menus, limits_of, max_price, named, price_of, price_on, solved
 from .menus import EXACT_CACHE, decode_ops
 from .pins import Pin, parse_pins, pinned_types
 from .plan import Plan
 from .profile import Profile
-from .solver import least_damage_within, least_price
+from .serving import Serving
+from .solver import least_price
 from .targets import DISK
 from .tiers import allowed, check_tier, tier_recipe
 
 SAFETY = 0.95  # aim a little lower after a miss, since each try costs a whole build
-
-Menus = Mapping[str, Mapping[str, float]]  # the damage of each type, by piece or cache
+HEADER_SLACK = 1024  # a model that has moved may have a longer name
 
 
 def check_feasible(layout: Layout, budget: Budget, pins: Sequence[Pin] = ()) -> None:
@@ -27,7 +28,9 @@ def check_feasible(layout: Layout, budget: Budget, pins: Sequence[Pin] = ()) -> 
     pieces = {piece.name: dict.fromkeys(fitting_types(piece), 0.0) for piece in layout.pieces}
     caches = {cache.name: dict.fromkeys(cache.types(layout.native), 0.0) for cache in layout.caches}
     menus = _menus(layout, pieces, caches, budget, pins)
-    if budget.max_kl is None:
+    if budget.hardware:
+        Fitting(layout, menus, budget).placed()
+    elif budget.max_kl is None:
         _within_budget(layout, menus, budget, bool(pins))
 
 
@@ -41,10 +44,16 @@ def make_plan(profile: Profile, budget: Budget, pins: Sequence[Pin] = ()) -> Pla
     if budget.quantizes_cache and layout.caches and not profile.caches:
         raise InputError(f"{budget.text} weighs the cache here, which takes text. Measure with calibration.")
     menus = _menus(layout, profile.damages, profile.caches, budget, pins)
-    if budget.max_kl is None:
+    flags: tuple[str, ...] = ()
+    memory: dict[str, int] = {}
+    if budget.hardware:
+        types, flags, memory = Fitting(layout, menus, budget).best()
+    elif budget.max_kl is None:
         types = _within_budget(layout, menus, budget, bool(pins))
     else:
         types = _within_kl(profile, menus, budget, bool(pins))
+    if budget.quantizes_cache and WHOLE_CACHE in types:
+        flags = Serving(budget.target.context, budget.target.batch, types[WHOLE_CACHE]).cache_flags()
     pieces = {piece.name: types[piece.name] for piece in layout.pieces}
     cache = {cache.name: types.get(cache.name) or types.get(WHOLE_CACHE, EXACT_CACHE) for cache in layout.caches}
     priced = max_price(layout, budget) is not None or (budget.max_kl and budget.target != DISK)
@@ -54,7 +63,7 @@ def make_plan(profile: Profile, budget: Budget, pins: Sequence[Pin] = ()) -> Pla
         like=tier_recipe(budget.tier) if budget.tier else budget.like,
         max_kl=budget.max_kl,
         pins=tuple(map(str, pins)),
-        max_bytes=budget.max_bytes(layout),
+        max_bytes=layout.file_bytes(pieces) + HEADER_SLACK if memory else budget.max_bytes(layout),
         bytes=layout.file_bytes(pieces),
         predicted_kl=math.fsum(menus[name][kind] for name, kind in types.items()) if profile.calibration else None,
         target=None if budget.target == DISK else budget.target,
@@ -63,8 +72,9 @@ def make_plan(profile: Profile, budget: Budget, pins: Sequence[Pin] = ()) -> Pla
         seed=profile.seed,
         native=layout.native,
         pieces=pieces,
-        cache=cache if budget.quantizes_cache else {},
-        flags=_flags(budget, types) if budget.quantizes_cache and WHOLE_CACHE in types else (),
+        cache=cache if budget.quantizes_cache or memory else {},
+        flags=flags,
+        memory=memory,
         calibration=profile.calibration,
         rewrite=profile.rewrite,
         measured=profile.packed(),
@@ -79,7 +89,7 @@ def replan(profile: Profile, plan: Plan, measured_kl: float, pins: Sequence[Pin]
     least = math.fsum(min(menu.values()) for menu in _menus(profile.layout, damages, {}, budget, pins).values())
     if predicted <= least:
         raise InputError(
-            f"The closest file possible measures KL {_rounded_up(measured_kl, 1)}, which is over {plan.max_kl}. "
+            f"The closest file possible measures KL {rounded_up(measured_kl, 1)}, which is over {plan.max_kl}. "
             "Give a larger --max-kl, or drop pins and edits."
         )
     aim = max(least, predicted * SAFETY * plan.max_kl / measured_kl, math.ulp(0))
@@ -94,22 +104,6 @@ def kept_choices(profile: Profile, plan: Plan) -> tuple[Pin, ...]:
     made, types = make_plan(profile, budget, pins).pieces, plan.types_for(profile.layout)
     chosen = pinned_types(profile.layout, pins)
     return tuple(Pin(name, kind) for name, kind in types.items() if name in chosen or kind != made[name])
-
-
-def solved(menus: Menus, limits: Sequence[Limit]) -> dict[str, str] | None:
-    """The types of least damage within every limit, if there are any."""
-    prices = [([[limit.price(name, kind) for kind in menus[name]] for name in menus], limit.most) for limit in limits]
-    choice = least_damage_within(prices, [list(menu.values()) for menu in menus.values()])
-    return None if choice is None else _named(menus, choice)
-
-
-def _named(menus: Menus, choice: Sequence[int]) -> dict[str, str]:
-    return {name: list(menu)[option] for (name, menu), option in zip(menus.items(), choice, strict=True)}
-
-
-def _flags(budget: Budget, types: Mapping[str, str]) -> tuple[str, ...]:
-    kind, target = types[WHOLE_CACHE].lower(), budget.target
-    return "-c", str(target.context * target.batch), "-np", str(target.batch), "-fa", "on", "-ctk", kind, "-ctv", kind
 
 
 def _budget(plan: Plan) -> Budget:
@@ -133,13 +127,22 @@ def _menus(layout: Layout, pieces: Menus, caches: Menus, budget: Budget, pins: S
         ]
         if not kinds:
             raise InputError(f"{budget.text} does not allow {piece.name} as {pin}. Drop the pin, or give --like.")
+        if not (kinds := [kind for kind in kinds if budget.target.knows(kind)]):
+            raise InputError(
+                f"The target did not time {pin or 'any type that is open'} for {piece.name}. Give another target, "
+                "or, for a GGUF file, run `lamq bench` with more --types."
+            )
+        if budget.hardware or budget.as_fast_as:  # spare room is no reason to double a 16-bit weight
+            kinds = [kind for kind in kinds if kind != "F32"] or kinds
         # The solver keeps the first of equals, so a tie goes to the option that decodes fastest.
         return {kind: measured[kind] for kind in sorted(kinds, key=lambda k: (piece.bytes_as(k), decode_ops(k)))}
 
-    if not budget.quantizes_cache:
+    if not (caches and (budget.quantizes_cache or budget.hardware)):
         caches = {cache.name: {EXACT_CACHE: 0} for cache in layout.caches}
     if caches and not layout.native:
         common = [kind for kind in next(iter(caches.values())) if all(kind in menu for menu in caches.values())]
+        if any(cache.width % ROTATED for cache in layout.caches):  # the damage was measured with a rotation
+            common = [kind for kind in common if kind != "Q4_0"]
         caches = {WHOLE_CACHE: {kind: math.fsum(menu[kind] for menu in caches.values()) for kind in common}}
     return {**{piece.name: menu(piece) for piece in layout.pieces}, **caches}
 
@@ -147,7 +150,7 @@ def _menus(layout: Layout, pieces: Menus, caches: Menus, budget: Budget, pins: S
 def _within_budget(layout: Layout, menus: Menus, budget: Budget, pinned: bool) -> dict[str, str]:
     smallest = layout.file_bytes({piece.name: next(iter(menus[piece.name])) for piece in layout.pieces})
     _check_room(layout, budget, smallest, pinned)
-    limits = limits_of(layout, budget, smallest)
+    limits = limits_of(layout, menus, budget, smallest)
     if (types := solved(menus, limits)) is None:
         raise InputError(f"No plan{' with these pins' * pinned} keeps within {limits[-1].what}. Give another budget.")
     return types
@@ -162,29 +165,23 @@ def _within_kl(profile: Profile, menus: Menus, budget: Budget, pinned: bool) -> 
         )
     damages, price = [list(menu.values()) for menu in menus.values()], price_on(budget.target, profile.layout)
     if (least := math.fsum(map(min, damages))) > budget.max_kl:
-        reachable = _rounded_up(least, 1)
+        reachable = rounded_up(least, 1)
         raise InputError(
             f"The least predicted KL{' with these pins' * pinned} is {reachable}, "
             f"which is over {budget.max_kl}. Give --max-kl {reachable} or more."
         )
     prices = [[price(name, kind) for kind in menu] for name, menu in menus.items()]
-    return _named(menus, least_price(prices, damages, budget.max_kl))
+    return named(menus, least_price(prices, damages, budget.max_kl))
 
 
 def _check_room(layout: Layout, budget: Budget, smallest: int, pinned: bool) -> None:
     max_bytes = budget.max_bytes(layout)
     if max_bytes is None or max_bytes >= smallest:
         return
-    way_out = f"--size {_rounded_up(smallest, 10**6)}MB"
+    way_out = f"--size {rounded_up(smallest, 10**6)}MB"
     if budget.bpw is not None:
-        way_out = f"--bpw {_rounded_up(8 * (smallest - layout.header_bytes), layout.parameters)}"
+        way_out = f"--bpw {rounded_up(8 * (smallest - layout.header_bytes), layout.parameters)}"
     raise InputError(
         f"The smallest possible file{' with these pins' * pinned} is {smallest:,} bytes, "
         f"and {budget.text} allows {max_bytes:,}. Give {way_out} or more."
     )
-
-
-def _rounded_up(numerator: float, denominator: int) -> str:
-    """The ratio to four figures, never below its true value, so that it works when pasted back."""
-    context = Context(prec=4, rounding=ROUND_CEILING)
-    return f"{context.divide(Decimal(str(numerator)), denominator):f}"

@@ -1,23 +1,26 @@
-"""What a user asks for: a ceiling on the file, its price, its time or its KL."""
+"""What a user asks for: a ceiling on the file, its price, its time, its KL or its memory."""
 
 import math
 import os
 import re
 from dataclasses import dataclass
+from decimal import ROUND_CEILING, Context, Decimal
 from fractions import Fraction
 from typing import Any, Self, TypedDict
 
 from ..errors import InputError
+from .hardware import MARGIN, MAX_GPUS, Hardware, this_machine
 from .layout import Layout
+from .serving import MAX_SLOTS
 from .stock import known_recipe, stock_bytes
-from .targets import DISK, Target, read_target
+from .targets import DISK, MAX_CONTEXT, Target, read_target
 from .tiers import known_tier, tier_bytes
 
 MAX_SIZE = 10**14
 MAX_BPW = 64
 _SMALLEST_BARE_SIZE = 10_000  # below this, a number with no unit was surely not meant as bytes
 
-_FLAGS = "--size", "--bpw", "--like", "--max-kl", "--tier", "--as-fast-as"
+_FLAGS = "--size", "--bpw", "--like", "--max-kl", "--tier", "--as-fast-as", "--vram", "--ram", "--fit"
 _SIZE = re.compile(r"([0-9.,]{1,30})\s*([A-Za-z]{0,5})")
 _UNITS = {
     **dict.fromkeys(["", "b", "byte", "bytes"], 1),
@@ -36,6 +39,11 @@ class BudgetOptions(TypedDict, total=False):
     tier: str | None
     as_fast_as: str | None
     target: str | os.PathLike[str]
+    vram: str | int | None
+    ram: str | int | None
+    fit: bool
+    context: int | None
+    margin: str | int | None
 
 
 @dataclass(frozen=True)
@@ -50,6 +58,7 @@ class Budget:
     tier: str | None = None
     as_fast_as: str | None = None
     target: Target = DISK
+    hardware: Hardware | None = None
 
     @classmethod
     def parse(
@@ -61,20 +70,31 @@ class Budget:
         tier: str | None = None,
         as_fast_as: str | None = None,
         target: str | os.PathLike[str] = "disk",
+        vram: str | int | None = None,
+        ram: str | int | None = None,
+        fit: bool = False,
+        context: int | None = None,
+        margin: str | int | None = None,
     ) -> Self:
-        values = dict(zip(_FLAGS, (size, bpw, like, max_kl, tier, as_fast_as), strict=True))
-        given = [flag for flag, value in values.items() if value is not None]
-        if len(given) != 1:
+        values = zip(_FLAGS, (size, bpw, like, max_kl, tier, as_fast_as, vram, ram, fit or None), strict=True)
+        given = [flag for flag, value in values if value is not None]
+        if len(given) != 1 and given != ["--vram", "--ram"]:
             found = f"{' and '.join(given)} cannot be used together" if given else "No budget was given"
-            raise InputError(f"{found}. Give one of --size 250MB, --bpw 4.5, --like Q4_K_M or --max-kl 0.01.")
+            raise InputError(f"{found}. Give one, such as --size 250MB, --like Q4_K_M, --max-kl 0.01 or --fit.")
         device = read_target(target)
+        if given[0] in ("--vram", "--ram", "--fit"):
+            if device.batch > MAX_SLOTS:
+                raise InputError(f"llama.cpp serves at most {MAX_SLOTS} sequences. Give a target with a smaller batch.")
+            text, hardware = _hardware(*(this_machine() if fit else (vram, ram)), context, margin)
+            return cls(text, target=device, hardware=hardware)
+        if (context, margin) != (None, None):
+            raise InputError(f"--context and --margin go with --vram, --ram or --fit, not {given[0]}. Drop them.")
         if tier is not None:
             return cls(f"--tier {(tier := known_tier(str(tier)))}", tier=tier, target=device)
         if as_fast_as is not None:
             return cls(f"--as-fast-as {(recipe := known_recipe(str(as_fast_as)))}", as_fast_as=recipe, target=device)
         if size is not None:
-            text = size.strip() if isinstance(size, str) else f"{size}B"
-            return cls(f"--size {''.join(text.split())}", size=parse_size(text), target=device)
+            return cls(f"--size {''.join((text := _typed(size)).split())}", size=parse_size(text), target=device)
         if bpw is not None:
             bits = _positive(bpw, "--bpw", "4.5")
             if bits > MAX_BPW:
@@ -89,9 +109,8 @@ class Budget:
     @classmethod
     def of(cls, text: str) -> Self:
         """The budget whose `text` this is."""
-        flag, _, value = text.strip().partition(" ")
-        values: list[Any] = [value if flag == name else None for name in _FLAGS]
-        return cls.parse(*values)
+        given: dict[str, Any] = {flag.replace("-", "_"): value for flag, value in re.findall(r"--(\S+) +(\S+)", text)}
+        return cls.parse(**{key: given[key] for key in given.keys() & BudgetOptions.__annotations__})
 
     @property
     def quantizes_cache(self) -> bool:
@@ -104,6 +123,35 @@ class Budget:
         if self.like is not None:
             return stock_bytes(layout.stock, self.like)
         return tier_bytes(layout, self.tier) if self.tier else self.size
+
+
+def _hardware(
+    vram: str | int | None, ram: str | int | None, context: object, margin: str | int | None
+) -> tuple[str, Hardware]:
+    texts = {"--vram": vram, "--ram": ram, "--margin": margin}
+    texts = {flag: _typed(value) for flag, value in texts.items() if value is not None}
+    gpus = () if vram is None else tuple(parse_size(each.strip()) for each in _typed(vram).split("+"))
+    if len(gpus) > MAX_GPUS:
+        raise InputError(f"llama.cpp uses at most {MAX_GPUS} GPUs. Give --vram fewer.")
+    if context is not None and not (re.fullmatch(r"[0-9]{1,9}", str(context)) and 0 < int(str(context)) <= MAX_CONTEXT):
+        raise InputError(f"--context must be a whole number from 1 to {MAX_CONTEXT:,}, such as 32768, not {context!r}.")
+    spare = MARGIN * bool(gpus)
+    if margin is not None:
+        spare = 0 if re.fullmatch(r"0+ *([KMGT]i?)?B?", _typed(margin), re.IGNORECASE) else parse_size(_typed(margin))
+    if gpus and min(gpus) <= spare:
+        raise InputError(
+            f"--vram {vram} leaves nothing beside the margin of {spare / 2**20:,.0f} MiB for the GPU's driver. "
+            "Give more, a smaller --margin, or --ram alone to run without a GPU."
+        )
+    words = [
+        f"{flag} {''.join(str(value).split())}" for flag, value in (texts | {"--context": context}).items() if value
+    ]
+    tokens = None if context is None else int(str(context))
+    return " ".join(words), Hardware(gpus, None if ram is None else parse_size(_typed(ram)), spare, tokens)
+
+
+def _typed(size: str | int) -> str:
+    return size.strip() if isinstance(size, str) else f"{size}B"
 
 
 def parse_size(text: str) -> int:
@@ -138,3 +186,9 @@ def _positive(value: object, flag: str, example: str) -> float:
     if not 0 < number < math.inf:
         raise refusal
     return number
+
+
+def rounded_up(numerator: float, denominator: int) -> str:
+    """The ratio to four figures, never below its true value, so that it works when pasted back."""
+    context = Context(prec=4, rounding=ROUND_CEILING)
+    return f"{context.divide(Decimal(str(numerator)), denominator):f}"

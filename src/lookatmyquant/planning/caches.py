@@ -8,6 +8,8 @@ from pydantic import Field
 from .menus import BLOCKS, EXACT_CACHE, GGUF_CACHES, NATIVE_CACHES
 from .values import Count, Positive, Value
 
+ROTATED = 64  # llama.cpp rotates a quantized cache only if its heads' width is a multiple of this
+
 Side = Literal["keys", "values"]
 
 

@@ -1,6 +1,7 @@
 """A file's tensors before their types are chosen, and what each choice weighs."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Mapping
 from typing import Annotated, Self
@@ -17,6 +18,11 @@ from .values import Count, Positive, Sparing
 def padded(size: int) -> int:
     """The room that `size` bytes of tensor data take in a file."""
     return size + -size % GGUF_DEFAULT_ALIGNMENT
+
+
+def layer_of(name: str) -> int | None:
+    """Of a GGUF tensor."""
+    return int(found[1]) if (found := re.match(r"blk\.([0-9]{1,9})\.", name)) else None
 
 
 class Coding(Sparing):
@@ -90,7 +96,7 @@ def check_fits(tensor: Tensor, type_name: str) -> None:
 
 
 class Layout(Sparing):
-    optional = ("extra_bytes", "original", "native", "caches", "state_bytes")
+    optional = ("extra_bytes", "original", "native", "caches", "state_bytes", "context")
 
     header_bytes: Count  # everything before the first tensor's data; for a native file, the most that it can be
     extra_bytes: Count = 0  # the part of that which llama.cpp's own files do not have
@@ -102,6 +108,7 @@ class Layout(Sparing):
     native: bool = False
     caches: tuple[Cache, ...] = ()
     state_bytes: Count = 0  # of recurrent layers, for one sequence
+    context: Count = 0  # the most tokens that it was trained for, if that is known
     original: "Layout | None" = None  # of llama.cpp's own files, if this one is native or has been rewritten
 
     @property

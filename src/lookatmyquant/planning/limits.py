@@ -1,18 +1,22 @@
 """Each budget as limits on the one knapsack."""
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from ..errors import InputError
 from .budget import Budget
 from .layout import Layout
 from .menus import EXACT_CACHE
-from .stock import stock_types
+from .solver import least_damage_within
+from .stock import RECIPES, stock_types
 from .targets import DISK, TARGETS, Target
 from .tiers import TIERS, body
 
 WHOLE_CACHE = "cache"  # llama.cpp gives all layers one type, so for GGUF the cache is one piece
 
+Menus = Mapping[str, Mapping[str, float]]  # the damage of each type, by piece or cache
 Price = Callable[[str, str], int]  # of a piece or a cache, by its name, in a type
 
 
@@ -22,7 +26,18 @@ class Limit(NamedTuple):
     what: str  # ends "No plan keeps within ..."
 
 
-def limits_of(layout: Layout, budget: Budget, smallest: int) -> list[Limit]:
+def solved(menus: Menus, limits: Sequence[Limit]) -> dict[str, str] | None:
+    """The types of least damage within every limit, if there are any."""
+    prices = [([[limit.price(name, kind) for kind in menus[name]] for name in menus], limit.most) for limit in limits]
+    choice = least_damage_within(prices, [list(menu.values()) for menu in menus.values()])
+    return None if choice is None else named(menus, choice)
+
+
+def named(menus: Menus, choice: Sequence[int]) -> dict[str, str]:
+    return {name: list(menu)[option] for (name, menu), option in zip(menus.items(), choice, strict=True)}
+
+
+def limits_of(layout: Layout, menus: Menus, budget: Budget, smallest: int) -> list[Limit]:
     """The first is met exactly, and the others as nearly as the solver can. `smallest` is the least possible file."""
     limits, max_bytes = [], budget.max_bytes(layout)
     if max_bytes is not None:
@@ -33,7 +48,7 @@ def limits_of(layout: Layout, budget: Budget, smallest: int) -> list[Limit]:
         most -= budget.target.fixed_price(layout)
         limits.append(Limit(price_on(budget.target, layout), most, f"the price of {budget.text} on this target"))
     if budget.as_fast_as:
-        limits.append(_speed(layout, budget.as_fast_as, budget.target))
+        limits.append(_speed(layout, menus, budget.as_fast_as, budget.target))
     if budget.tier:
         limits.append(_share(layout, budget.tier))
     return limits
@@ -72,10 +87,30 @@ def price_of(layout: Layout, target: Target, pieces: Mapping[str, str], cache: M
     return (chosen + target.fixed_price(layout)) / target.batch
 
 
-def _speed(layout: Layout, recipe: str, target: Target) -> Limit:
-    target, stock = TARGETS["compute"] if target == DISK else target, stock_types(layout.stock, recipe)
-    pieces = {piece.name: piece for piece in layout.pieces}
-    most = sum(target.time(piece, stock[piece.name]) for piece in layout.stock.pieces)
+def _speed(layout: Layout, menus: Menus, recipe: str, target: Target) -> Limit:
+    target, pieces = TARGETS["compute"] if target == DISK else target, {piece.name: piece for piece in layout.pieces}
+    sparse = any(re.match(r"output\.|.*_(exps|token_embd)\.", piece.name) for piece in layout.stock.pieces)
+    if sparse and not any(piece.idle for piece in layout.stock.pieces):
+        raise InputError("The profile does not say which weights a token reads. Measure again, or give --like.")
+
+    def time(name: str) -> int:
+        stock = stock_types(layout.stock, name)
+        if untimed := sorted(kind for kind in {stock[p.name] for p in layout.stock.pieces} if not target.knows(kind)):
+            raise InputError(
+                f"{name} holds {' and '.join(untimed)}, which the target did not time. "
+                "Name another recipe, or run `lamq bench` with more --types."
+            )
+        return sum(target.time(piece, stock[piece.name]) for piece in layout.stock.pieces)
+
+    least = sum(min(target.time(piece, kind) for kind in menus[name]) for name, piece in pieces.items())
+    if (most := time(recipe)) < least:
+        times = {}
+        for name in RECIPES:
+            with suppress(InputError):
+                times[name] = time(name)
+        slower = min((name for name in times if times[name] >= least), key=times.__getitem__, default=None)
+        way_out = f"--as-fast-as {slower}" if slower else "another budget"
+        raise InputError(f"No plan for this model decodes as fast as {recipe}. Give {way_out}.")
     return Limit(lambda name, kind: target.time(pieces[name], kind) if name in pieces else 0, most, f"{recipe}'s time")
 
 

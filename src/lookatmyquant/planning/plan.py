@@ -1,5 +1,6 @@
 """A type for every piece, and all else that building needs. Users may edit it."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -8,11 +9,13 @@ from pydantic import AfterValidator, Field, model_validator
 from ..effort import Effort
 from ..errors import InputError
 from .calibration import Calibration
+from .footprint import Footprint
 from .layout import Layout, check_fits
 from .menus import EXACT_CACHE, GGUF_MENU, NATIVE_MENU, is_program, known_type
 from .names import known_name, nearest
 from .profile import Profile
 from .rewrite import Rewrite
+from .serving import Serving
 from .stock import known_recipe
 from .stored import Stored, load
 from .targets import Target
@@ -95,6 +98,8 @@ class Plan(Stored):
             menu = NATIVE_MENU if layout.native else GGUF_MENU
             types[name] = known_type(self.pieces[name], f"a type that {name} can take", menu)
             check_fits(piece, types[name])
+        if self.memory:
+            self._check_memory(layout, types)
         size = layout.file_bytes(types)
         if self.max_bytes is not None and size > self.max_bytes:
             raise InputError(
@@ -102,6 +107,18 @@ class Plan(Stored):
                 f'Choose smaller types, or set "max_bytes" in the plan to {size} or to null.'
             )
         return types
+
+    def _check_memory(self, layout: Layout, types: Mapping[str, str]) -> None:
+        """An edit may move bytes to the GPU, or into the cache, and leave the file no larger."""
+        serving = Serving.of(self.flags)
+        if set(self.cache_for(layout).values()) - {serving.cache}:
+            raise InputError(f'The plan\'s "cache" is not the {serving.cache} of its "flags". Make them agree.')
+        for place, size in Footprint(layout, serving.context, serving.slots).named(serving, types).items():
+            if size > (planned := self.memory.get(place, 0)):
+                raise InputError(
+                    f"The plan now takes {size:,} bytes of {place} memory, over the {planned:,} that were planned. "
+                    f'Undo the edit, plan again with --pin, or set "{place}" under "memory" in the plan to {size}.'
+                )
 
 
 def load_plan(path: Path | str) -> Plan:

@@ -54,7 +54,22 @@ def least_damage_within(limits: Sequence[tuple[Prices, int]], damages: Losses, s
     for _ in range(14):
         found.append(charged(rate := math.sqrt(low * high), ROUGH_STEPS))
         low, high = (low, rate) if found[-1] else (rate, high)
-    return min(filter(None, [*found, charged(high, steps)]), key=lambda choice: total(damages, choice), default=None)
+    best = min(filter(None, [*found, charged(high, steps)]), key=lambda choice: total(damages, choice), default=None)
+    return best and _improved(limits, damages, best)
+
+
+def _improved(limits: Sequence[tuple[Prices, int]], damages: Losses, choice: list[int]) -> list[int]:
+    """A charge leaves part of its budget unused. Make the best single change that fits, until none is left."""
+    owner = np.repeat(np.arange(len(damages)), list(map(len, damages)))  # [all options]
+    first, losses = np.searchsorted(owner, np.arange(len(damages))), np.concatenate(damages)
+    prices = np.array([np.concatenate(rows) for rows, _ in limits])  # [limits, all options]
+    held, budgets = first + choice, np.array([[budget] for _, budget in limits])
+    while True:
+        fits = (prices - prices[:, held[owner]] <= budgets - prices[:, held].sum(1, keepdims=True)).all(0)
+        gains = (losses[held[owner]] - losses) * fits
+        if gains[best := gains.argmax()] <= 0:
+            return (held - first).tolist()
+        held[owner[best]] = best
 
 
 def least_price(prices: Prices, damages: Losses, limit: float) -> list[int]:

@@ -27,6 +27,7 @@ class Target(Value):
     context: Annotated[int, Field(ge=0, le=MAX_CONTEXT)] = 0  # tokens in each one's cache
     bits_per_operation: Rate = 0
     operations: dict[str, Rate] = Field(default_factory=dict)  # for each weight, by type, in place of the assumed ones
+    timed: bool = False  # the operations were measured, so no other type can be weighed against them
 
     @field_validator("operations")
     @classmethod
@@ -35,6 +36,9 @@ class Target(Value):
         if len(known) < len(operations):
             raise ValueError("a type is listed twice")
         return known
+
+    def knows(self, kind: str) -> bool:
+        return not self.timed or kind in self.operations
 
     def work(self, tensor: Tensor, kind: str) -> float:
         """The price of decoding for one token, in bits."""
