@@ -90,7 +90,7 @@ def program(folder, code):
 def test_bench_takes_out_the_fixed_cost_and_the_target_keeps_the_ratios(tmp_path, monkeypatch, capsys):
     """On this made-up machine a token takes 5 ms, and a nanosecond for each byte, or three in a large file."""
     code = """size, tokens = os.path.getsize("timed.gguf"), int(sys.argv[sys.argv.index("-n") + 1])
-time = tokens * (5e6 + max(0, size - 2.2e6) * (3 if size > 2e7 else 1))
+time = tokens * (5e6 + max(0, size - 3e6) * (3 if size > 2e7 else 1))
 print(json.dumps([{"samples_ns": [2 * time, time], "cpu_info": "a\\nbatch = 9", "n_threads": 1}]))"""
     monkeypatch.setattr(timing, "FILE_BYTES", 2**23)
     arguments = ["--llama-bench", str(program(tmp_path, code)), "--types", "Q4_0", "F32", "Q8_0"]

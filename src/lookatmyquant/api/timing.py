@@ -63,7 +63,7 @@ def bench(
             inner = 256 * -(-8 * FILE_BYTES // round(_bits(kind) * timed_weights(256)))
             if (time := _token_time(command, Path(folder), kind, inner)[0] - fixed) <= 0:
                 raise InputError(f"{kind} ran as fast as a file with no weights. Try again when the machine is idle.")
-            times[kind] = 1000 * time / (timed_weights(inner) - timed_weights(LEAST_INNER))
+            times[kind] = 1000 * time / timed_weights(inner)
     with replacing(path) as partial:
         partial.write_text(_target(times, device), encoding="utf-8", newline="\n")
     return Timings(path=str(path), device=device, nanoseconds=times)
