@@ -14,7 +14,7 @@ from ..codes.hadamard import mixed
 from ..codes.lanes import LANES, Lanes, inner, load, part, splat
 from ..codes.trellis import CEILING, LIFT
 from ..codes.viterbi import RUN
-from .computed import ROWS, row_sums
+from .computed import ROWS, row_sums, top_bit
 from .layout import NEAR, Codes, Shape
 from .team import claim, on_team, together
 from .vectors import (
@@ -187,7 +187,6 @@ def _computed(team: np.ndarray, shape: Shape, arrays: Any, spread: Array, y: Arr
 @part
 def _compute_bands(team: np.ndarray, shape: Shape, words: np.ndarray, x: Array, y: Array) -> None:
     """As `_multiply_bands`, for a computed trellis with no grid."""
-    top = max(16, (ROWS - 1) * shape.bits)
     while True:
         job = claim(team)
         if job >= shape.bands * len(y):
@@ -195,8 +194,8 @@ def _compute_bands(team: np.ndarray, shape: Shape, words: np.ndarray, x: Array, 
         band, token = job // len(y), job % len(y)
         for j in range(shape.width - 1, -1, -1):
             for row in range((band + 1) * shape.height - ROWS, band * shape.height - 1, -ROWS):
-                low, high, shift = _place(shape, band, row, j, top)
-                numbers = shape.tiles, low, high, low + AHEAD * shape.tiles, shift, shape.bits, shape.multiplier, top
+                low, high, shift = _place(shape, band, row, j, top_bit(shape.bits))
+                numbers = shape.bits, shape.tiles, low, high, low + AHEAD * shape.tiles, shift
                 sums = row_sums(words, x[token, j], numbers)
                 for i in range(ROWS):
                     y[token, np.uint64(row + i)] += sums[i] * shape.unit
