@@ -47,7 +47,7 @@ def write_planned(
                 file.add(name, Product((node_of(values, floats("f32"), Link("codes")),)))
                 continue
             *stack, rows, columns = stored_shape(source, name, shape)
-            if table := rows == source.config.vocab_size:
+            if table := not stack and rows == source.config.vocab_size:
                 pieces = [bucket.sort().values for bucket in torch.randperm(rows).split(bucket_sizes(rows))]
             elif stack:
                 pieces = [expert * rows + torch.arange(rows) for expert in torch.randperm(stack[0])]

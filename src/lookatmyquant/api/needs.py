@@ -96,7 +96,7 @@ def _token_values(source: Source, stack: Stack, side: int) -> int:
         whole = (name for name in stack.names(step) if not set(name.split(".")) & {*BY_TOKEN, *RECURRENT})
         return sum(source.shapes[name][name in source.transposed] for name in whole if len(source.shapes[name]) == 2)
 
-    return 6 * _width(source) + max(8 * side, 3 * max(map(outputs, range(stack.head))))
+    return 5 * _width(source) + max(7 * side, 2 * max(map(outputs, range(stack.head))))
 
 
 def compiling_needs(

@@ -20,7 +20,7 @@ PLAIN = {"scaling", "dropout", "sliding_window", "position_ids", "use_cache", "l
 PLAIN |= {"output_router_logits", "output_hidden_states"}
 CHUNK = 128  # queries at a time: their scores stay in cache, and keys after the last of them are skipped
 SCORES = 2**22  # at a time, by taking fewer heads, and then fewer queries
-DECODED = 8  # an entry of a packed key counts as this many scores, so that those decoded stay in cache
+DECODED = 4  # an entry of a packed key counts as this many scores, so that those decoded stay in cache
 
 
 class Vectors(Protocol):
@@ -137,7 +137,8 @@ def short_mask(**given: Any) -> Tensor | None:
     start, offset, window = given.get("q_offset", 0), given.get("kv_offset", 0), given.get("local_size")
     causal = given.get("allow_is_causal_skip", True) and start + queries == offset + keys
     if not causal or (padding is not None and not padding.all()):
-        return sdpa_mask(**given | {"allow_is_causal_skip": False})
+        given["allow_is_causal_skip"] = False
+        return sdpa_mask(**given)
     if not window or offset + keys <= window:
         return None
     places = firsts = torch.arange(start, start + queries, device=given["device"]).view(1, 1, -1, 1)

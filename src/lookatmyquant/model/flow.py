@@ -78,7 +78,8 @@ def distinct(tokens: Iterable[Tensor]) -> Tensor:
 
 
 def _run(stack: Stack, step: int, held: Held, batch: Batch) -> Batch:
-    parts = stack.layers[step].named_children() if step != ENTRY and batch.hidden.shape[1] > BATCH_TOKENS else ()
+    long = ENTRY < step < stack.head and batch.hidden.shape[1] > BATCH_TOKENS
+    parts = stack.layers[step].named_children() if long else ()
     ways = dict.fromkeys(BY_TOKEN, _by_token) | dict.fromkeys(RECURRENT, partial(_recurrent, stack.model.config))
     handlers = {module: ways[name] for name, module in parts if name in ways}
     # After the entry, an argument that requires a gradient is one that a table feeds.

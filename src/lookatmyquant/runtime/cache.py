@@ -157,8 +157,8 @@ def _attention(
     if "seen" not in vars(key):  # a later layer that shares these is given the very same tensor
         layer = layer if isinstance(layer, PackedLayer) else PackedLayer()
         vars(key)["seen"] = layer.extended((key, value), bits, attention_mask)
-    query = _turned(query) if bits[0] else query
-    output, weights = attend(module, query, *vars(key)["seen"], attention_mask, **options)
+    query, (keys, values) = _turned(query) if bits[0] else query, vars(key)["seen"]
+    output, weights = attend(module, query, keys, values, attention_mask, **options)
     return _turned(output, back=True) if bits[1] else output, weights
 
 

@@ -39,7 +39,8 @@ def dense_model(weights: NativeWeights, device: torch.device) -> PreTrainedModel
 
 def packed_model(weights: NativeWeights, device: torch.device) -> PreTrainedModel:
     """In float32. A matrix that no kernel can run is decoded, and a warning says so."""
-    modules, matrices, dense = dict(skeleton(weights.source.config).named_modules()), {}, list[Decoded]()
+    modules = dict(skeleton(weights.source.config).named_modules())
+    matrices, dense = dict[str, Parts | Stacked](), list[Decoded]()
     for name, parameter in weights.parameters.items():
         path, _, leaf = name.rpartition(".")
         stack = len(parameter.shape) == 3 and hasattr(modules.get(path), "has_gate")
