@@ -1,6 +1,8 @@
 """Time generation from packed codes beside transformers in bfloat16, on SmolLM2-1.7B's shapes with random weights.
 
 python benchmarks/generate.py [TYPE ...] [--device cpu|cuda] [--threads N] [--tokens N] [--layers N] [--memory]
+
+A TYPE is one for every matrix, such as "gaussian(4)", or "plan" for a mixture like that of `lamq compile --bpw 4`.
 """
 
 import argparse
@@ -25,20 +27,25 @@ from lookatmyquant.runtime.context import Context
 from lookatmyquant.runtime.sampling import Sampler, continuation
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from runtime.planned_files import write_planned
 from runtime.random_files import rotated, write_random
 from support.tiny import TEXT, byte_level_tokenizer, save_tokenizer
 
 SHAPES = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "vocab_size": 49152}
 SETTLING = 4  # first tokens, which read the prompt, compile and record; they count in neither speed
+BUCKETS = ["TR6", "TR6", "TR5", "TR5", "TR4", "TR4", "TR4", "TR4", "TR3"]
+MATRICES = {"q_proj": "TR3", "k_proj": "TR4", "v_proj": "TR5"}  # the others are TR4
+
+Clock = Callable[[], float]
 
 
-def by_transformers(model: PreTrainedModel, prompt: list[int], count: int) -> list[float]:
+def by_transformers(model: PreTrainedModel, clock: Clock, prompt: list[int], count: int) -> list[float]:
     """When each token was ready."""
     times = []
 
     def note(tokens: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
         tokens[0, -1].item()  # waits for a GPU
-        times.append(time.perf_counter())
+        times.append(clock())
         return tokens.new_zeros(1, dtype=torch.bool)
 
     options = {"max_new_tokens": count, "do_sample": False, "eos_token_id": None, "stopping_criteria": [note]}
@@ -46,8 +53,8 @@ def by_transformers(model: PreTrainedModel, prompt: list[int], count: int) -> li
     return times
 
 
-def by_lamq(model: PreTrainedModel, prompt: list[int], count: int) -> list[float]:
-    return [time.perf_counter() for _ in continuation(Context(model), prompt, count, Sampler(model.config.vocab_size))]
+def by_lamq(model: PreTrainedModel, clock: Clock, prompt: list[int], count: int) -> list[float]:
+    return [clock() for _ in continuation(Context(model), prompt, count, Sampler(model.config.vocab_size))]
 
 
 def speeds(write: Callable[[list[int], int], list[float]], options: argparse.Namespace) -> tuple[float, float]:
@@ -55,7 +62,7 @@ def speeds(write: Callable[[list[int], int], list[float]], options: argparse.Nam
     prompt = list(range(3, 3 + options.prompt))
     # On a GPU, attention prepares itself anew for each length that it meets.
     write(*((prompt, SETTLING + options.tokens) if options.device == "cuda" else (prompt[:1], 2)))
-    start, times = time.perf_counter(), write(prompt, SETTLING + options.tokens)
+    start, times = options.clock(), write(prompt, SETTLING + options.tokens)
     return options.tokens / (times[-1] - times[SETTLING - 1]), len(prompt) / (times[0] - start)
 
 
@@ -63,6 +70,17 @@ def original(folder: Path, device: str) -> PreTrainedModel:
     source, drawn = without_weights(folder, "random"), cache(lambda shape: torch.randn(shape) / shape[-1] ** 0.5)
     weights = {name: drawn(shape).bfloat16() for name, shape in source.shapes.items()}
     return source.load(torch.bfloat16, weights).to(device)
+
+
+def random_file(folder: Path, text: str) -> Path:
+    def kind_of(name: str, bucket: int) -> str:
+        return BUCKETS[bucket] if "embed" in name else MATRICES.get(name.split(".")[-2], "TR4")
+
+    def matrix(name: str, columns: int, rows: int) -> object:
+        return rotated(read(text), columns, rows, (IN,) if "embed" in name else (IN, OUT))
+
+    path = folder / "random.lamq"
+    return write_planned(folder, path, kind_of) if text == "plan" else write_random(folder, path, matrix)
 
 
 def peak_memory(path: Path, options: argparse.Namespace) -> tuple[int, int]:
@@ -98,14 +116,9 @@ def main(options: argparse.Namespace, folder: Path) -> None:
         if text == "bfloat16":
             model = original(folder, options.device)
         else:
-
-            def matrix(name: str, columns: int, rows: int, text: str = text) -> object:
-                return rotated(read(text), columns, rows, (IN,) if "embed" in name else (IN, OUT))
-
-            path = write_random(folder, folder / "random.lamq", matrix)
-            model = lookatmyquant.load(path, device=options.device)
+            model = lookatmyquant.load(path := random_file(folder, text), device=options.device)
         for loop, write in ("model.generate", by_transformers), ("lamq generate", by_lamq):
-            writing, reading = speeds(partial(write, model), options)
+            writing, reading = speeds(partial(write, model, options.clock), options)
             baseline = baseline or writing
             print(f"{text:20} {loop:15} {writing:8.2f} {writing / baseline:6.2f} {reading:8.1f}", flush=True)
         del model
@@ -115,12 +128,14 @@ def main(options: argparse.Namespace, folder: Path) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("types", nargs="*", default=["trellis(4)", "computed_trellis(4)", "gaussian(4)"])
+    parser.add_argument("types", nargs="*", default=["plan", "trellis(4)", "computed_trellis(4)", "gaussian(4)"])
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--tokens", type=int, default=32)
     parser.add_argument("--prompt", type=int, default=128, help="tokens read first")
     parser.add_argument("--layers", type=int, default=24)
     parser.add_argument("--memory", action="store_true", help="also run `generate` in a process of its own")
+    busy = {"action": "store_const", "const": time.process_time, "default": time.perf_counter, "dest": "clock"}
+    parser.add_argument("--processor-time", **busy, help="in place of the wall clock, for one thread on a busy machine")
     with tempfile.TemporaryDirectory() as scratch:
         main(parser.parse_args(), Path(scratch))
