@@ -84,7 +84,7 @@ def rounded(x: Tensor, kind: str) -> Tensor:
 
 def _as_ggml(type: gguf.GGMLQuantizationType, x: Tensor) -> Tensor:
     turn = rotation(x.shape[-1], x.device)
-    values = gguf.dequantize(gguf.quantize((x.float() @ turn).numpy(force=True), type), type)
+    values = gguf.dequantize(gguf.quantize((x.detach().float() @ turn).cpu().numpy(), type), type)
     return (torch.from_numpy(values).to(turn) @ turn.T).to(x.dtype)
 
 
