@@ -54,7 +54,7 @@ def planned(profile, text, pins=()):
     [
         ("dense", "--vram 1.6GiB", (4,), 0, 5, 7),
         ("tied", "--vram 480MiB --margin 0 --ram 1GB", (4,), 0, 3.5, 5),
-        ("dense", "--vram 400MiB --margin 0 --context 2048", (4,), 0, 3.4, 4.5),
+        ("dense", "--vram 420MiB --margin 0 --context 2048", (4,), 0, 3.4, 4.5),
         ("dense", "--vram 370MiB --margin 0 --context 2048", (1,), 0, 4.2, 5.5),  # not three bits, to stay on the GPU
         ("dense", "--vram 370MiB --margin 0 --context 2048 --ram 60MiB", (4,), 0, 2.8, 3.5),  # unless it must be
         ("dense", "--vram 500MiB+400MiB --margin 0 --context 2048", (2, 2), 0, 5, 8),

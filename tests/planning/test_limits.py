@@ -113,6 +113,12 @@ def test_an_untimed_type_is_never_guessed(recipe, pins, message, profile, tmp_pa
         check_feasible(profile.layout, budget, parse_pins(pins))
 
 
+def test_llama_cpps_times_say_nothing_of_a_native_file(profile, tmp_path):
+    budget = Budget.parse(bpw=16, target=timed(tmp_path, {"F16": 1}))
+    with pytest.raises(InputError, match="does not run native files"):
+        check_feasible(profile.layout.model_copy(update={"native": True}), budget)
+
+
 def test_a_speed_out_of_reach_is_refused_with_one_that_works(make_layout, make_profile):
     profile = make_profile(make_layout(width=576))
     pins = parse_pins(["*.ffn_*=Q8_0"])

@@ -114,6 +114,8 @@ def _menus(layout: Layout, pieces: Menus, caches: Menus, budget: Budget, pins: S
     """What the pins and the budget leave to choose from."""
     if budget.tier:
         check_tier(layout, budget.tier)
+    if layout.native and budget.target.timed:
+        raise InputError("The target holds llama.cpp's times, and it does not run native files. Write a .gguf file.")
     pinned = pinned_types(layout, pins)
 
     def menu(piece: Tensor) -> dict[str, float]:
@@ -129,8 +131,8 @@ def _menus(layout: Layout, pieces: Menus, caches: Menus, budget: Budget, pins: S
             raise InputError(f"{budget.text} does not allow {piece.name} as {pin}. Drop the pin, or give --like.")
         if not (kinds := [kind for kind in kinds if budget.target.knows(kind)]):
             raise InputError(
-                f"The target did not time {pin or 'any type that is open'} for {piece.name}. Give another target, "
-                "or, for a GGUF file, run `lamq bench` with more --types."
+                f"The target did not time {pin or 'any type that is open'} for {piece.name}. "
+                "Run `lamq bench` with more --types."
             )
         if budget.hardware or budget.as_fast_as:  # spare room is no reason to double a 16-bit weight
             kinds = [kind for kind in kinds if kind != "F32"] or kinds

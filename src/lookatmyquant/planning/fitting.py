@@ -26,6 +26,7 @@ CONTEXT = 8192  # unless one is given, or the model's own is shorter
 SENSIBLE, SENSIBLE_EXPERTS = 3.5, 4.0
 OFFLOADED = 4.5  # the bits of a file that is not all on the GPU
 SPREAD = 2.1  # how many more an offloaded matrix may have
+NARROW = 0.05  # for each of those bits
 CHEAPER = 4  # a table or an expert in host memory costs this many times less than other weights
 STEP = 0.02  # bits
 CHECKPOINTS, PROMPT_CACHE = 32, 8192  # llama-server's defaults: a count, and MiB
@@ -50,6 +51,7 @@ class Fitting:
         self.pieces = {piece.name: piece for piece in layout.pieces}
         self.menus = {name: menus[name] for name in self.pieces}
         self.bytes = {name: {kind: p.bytes_as(kind) for kind in menus[name]} for name, p in self.pieces.items()}
+        self.enough = {n: self.bytes[n][min(menu, key=menu.__getitem__)] for n, menu in self.menus.items()}
         # A latent cache is not the one that was measured.
         self.caches = {EXACT_CACHE: 0.0} if self.footprint.latent else menus.get(WHOLE_CACHE, {EXACT_CACHE: 0.0})
         # llama.cpp can abort when layers that share a cache or a table are in different places.
@@ -98,10 +100,10 @@ class Fitting:
 
     def _tries(self, bits: float, offloads: list[tuple[int, int]]) -> Iterator[tuple[Serving, Counter[int]]]:
         sizes, largest = self._uniform(bits), self._largest(bits)
-        # The smallest cache counts only if it does no more damage than the weights.
+        # The smallest cache counts only if it does much less damage than the weights.
         damage = sum(min(d for k, d in self.menus[n].items() if self.bytes[n][k] <= size) for n, size in sizes.items())
         smallest, *larger = self.caches
-        kind = larger[0] if bits and larger[1:] and self.caches[smallest] > damage else smallest
+        kind = larger[0] if bits and larger[1:] and 4 * self.caches[smallest] > damage else smallest
         for layers, cpu_moe in offloads:
             serving = replace(self.usual, cache=kind, shares=(layers,) * bool(layers), cpu_moe=cpu_moe)
             serving = self._shared_out(serving, sizes) if self.hardware.gpus[1:] else serving
@@ -110,14 +112,19 @@ class Fitting:
     def _over(self, total: Counter[int]) -> set[int]:
         return {place for place, size in total.items() if size > self.rooms[place]}
 
+    def _size(self, name: str, bits: float) -> int:
+        """Narrow rows have no small types, and get a share more than their smallest, so that there is a choice."""
+        least = min(self.bytes[name].values())
+        return max(int(self.pieces[name].weights * bits / 8), int(least * (1 + NARROW * bits)))
+
     def _uniform(self, bits: float) -> dict[str, int]:
-        """Each piece at these bits, or as near as its types go."""
-        wanted = {name: int(piece.weights * bits / 8) for name, piece in self.pieces.items()}
-        return {n: max(min(each.values()), min(wanted[n], max(each.values()))) for n, each in self.bytes.items()}
+        """Each piece at these bits, but no larger than its best type."""
+        return {name: min(self._size(name, bits), size) for name, size in self.enough.items()}
 
     def _largest(self, bits: float) -> int:
         """The most that an offloaded matrix may take: the GPU needs room to copy it in."""
-        return max(size for name, size in self._uniform(bits + SPREAD).items() if name.startswith("blk."))
+        layers = (name for name in self.pieces if name.startswith("blk."))
+        return max(min(self._size(name, bits + SPREAD), max(self.bytes[name].values())) for name in layers)
 
     def _shared_out(self, serving: Serving, sizes: Mapping[str, int]) -> Serving:
         """Its layers dealt to several GPUs. Each is filled from the last, and the first has what is left."""
