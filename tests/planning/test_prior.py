@@ -72,7 +72,7 @@ def test_a_priors_plan_ignores_what_was_measured_and_says_that_it_is_a_guess(pro
     arguments = "plan", "profile.json", "--prior", "--like", "Q4_K_M", "-o", "plan.json"
     done = subprocess.run([sys.executable, "-c", script, *arguments], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert "the predicted KL is a guess" in done.stderr
+    assert "predicted KL is a guess" in done.stderr
     plan = load_plan(tmp_path / "plan.json")
     assert plan.profile().guessed == "the shipped prior"
     assert plan.pieces == lookatmyquant.plan(lawful(profile), like="Q4_K_M", prior=True).pieces

@@ -83,7 +83,7 @@ def plan(
         loaded = load_prior(prior_path(guide))
         profile = loaded.applied(profile, announced(loaded, guide, profile.layout))
     elif profile.guessed:
-        say(f"The profile comes from {profile.guessed}, so the predicted KL is a guess.")
+        say(f"The profile comes from {profile.guessed}, so any predicted KL is a guess.")
     if listing:
         profile, pins = _for_llama_quantize(profile, pins)
     result = (_writable_plan if listing else plan_parts)(profile, budget, pins, limit)

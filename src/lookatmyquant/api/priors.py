@@ -42,7 +42,7 @@ def announced(prior: Prior, given: bool | Path, layout: Layout) -> str:
     """What to call it, once the user has been told how far to trust it."""
     name = f"the prior {given.name}" if isinstance(given, Path) else "the shipped prior"
     name = name.encode(errors="replace").decode()  # a file's name need not be Unicode
-    say(f"Planning from {name}, so the predicted KL is a guess.")
+    say(f"Planning from {name}, so any predicted KL is a guess.")
     if unseen := prior.unseen(layout):
         say(f"It was not fitted to {', '.join(unseen)}, so it goes by the classes most like them.")
     return name

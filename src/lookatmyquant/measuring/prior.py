@@ -48,7 +48,7 @@ def reused_profile(subject: Subject, text: Windows | None, profile: Profile, eff
     own = profile.model.fingerprint == subject.source.fingerprint
     guessed = profile.guessed or (None if own else f"the profile of {profile.model.name}")
     if guessed:
-        say(f"Planning from {guessed}, so the predicted KL is a guess.")
+        say(f"Planning from {guessed}, so any predicted KL is a guess.")
     return reused.model_copy(update={"guessed": guessed})
 
 
