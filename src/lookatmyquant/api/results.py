@@ -1,9 +1,12 @@
 """What the verbs return. `--json` prints these."""
 
-from pydantic import BaseModel
+from collections.abc import Iterator
+
+from pydantic import BaseModel, Field
 
 from ..formats.inspection import Total
-from ..score.values import Score
+from ..score.values import Score, TaskScore
+from .summaries import Grid
 
 
 class Written(BaseModel):
@@ -37,11 +40,42 @@ class Imatrix(BaseModel):
 class FileScore(Score):
     """Over all texts together."""
 
-    path: str
+    path: str  # or its name on the hub
     bytes: int
     texts: dict[str, Score]
+    cache: dict[str, int] = Field(default_factory=dict)  # how many layers read keys or values of each quantized type
+    tasks: dict[str, TaskScore] = Field(default_factory=dict)
 
 
 class Evaluation(BaseModel):
     model: str
+    context: int  # tokens in a whole window
     files: list[FileScore]
+    tasks: dict[str, TaskScore] = {}  # the original's
+
+    def summary(self) -> Iterator[str | Grid]:
+        rows = [
+            (
+                *(file.path, name, f"{file.bytes:,}", s.windows, with_error(s.kl, s.kl_error), f"{s.kl_99:.4f}"),
+                *(f"{s.perplexity:.3f}", f"{s.original_perplexity:.3f}", f"{s.top1:.1%}"),
+            )
+            for file in self.files
+            for name, s in [*file.texts.items(), *([("all", file)] if len(file.texts) > 1 else [])]
+        ]
+        yield Grid(["File", "Text", "Bytes", "Windows", "KL", "KL 99%", "Perplexity", "Original", "Top-1"], rows, 2)
+        for file in self.files:
+            if file.cache:
+                yield f"Cache of {file.path}: " + ", ".join(f"{kind} ({n})" for kind, n in sorted(file.cache.items()))
+        if self.tasks:
+            yield ""
+            yield Grid(["Task", "File", "Questions", "Shots", "Accuracy", "Change"], list(self._task_rows()), 2)
+
+    def _task_rows(self) -> Iterator[tuple[object, ...]]:
+        for task, original in self.tasks.items():
+            for name, s in [("original", original), *((file.path, file.tasks[task]) for file in self.files)]:
+                change = "" if s.change is None else "+" * (s.change > 0) + with_error(s.change, s.change_error, ".1%")
+                yield task, name, s.questions, s.shots, with_error(s.accuracy, s.error, ".1%"), change
+
+
+def with_error(value: float, error: float | None, form: str = ".5f") -> str:
+    return f"{value:{form}}" if error is None else f"{value:{form}} ± {error:{form}}"

@@ -1,25 +1,30 @@
 """`eval`."""
 
-from pathlib import Path
+from collections import Counter
+from collections.abc import Iterable
 
 import torch
+from torch import Tensor
 
 from ..errors import InputError
-from ..formats.native import check_vocabulary, native_weights
-from ..formats.read import FileWeights, read_weights
+from ..formats.native import NativeWeights
 from ..machine.resources import Machine, open_machine
 from ..model.source import Source, open_source
-from ..model.stack import Stack, Weights
-from ..score.kl import scoring, summary
+from ..model.stack import Stack
+from ..progress import say
+from ..score.kl import Scorer, scoring, summary
 from ..text.choice import scoring_text
 from ..text.scoring import WINDOW, scoring_windows
 from ..text.tokens import window_length
-from .arguments import PathLike, Paths, as_base, as_count, as_paths, as_resources, as_seed, is_native
+from .arguments import PathLike, Paths, as_base, as_count, as_paths, as_resources, as_seed
+from .candidates import Candidate, as_places, as_sides, cache_types, open_candidate
 from .devices import or_on_the_cpu
 from .needs import scoring_needs
 from .results import Evaluation, FileScore
+from .tasks import as_questions, exam_of
 
-MAX_WINDOWS = 100_000
+WINDOWS, MAX_WINDOWS = 16, 100_000
+MAX_CONTEXT = 32_768
 
 
 @or_on_the_cpu
@@ -30,36 +35,64 @@ def eval(
     *,
     base: PathLike | None = None,
     text: Paths | None = None,
-    windows: int = 16,
+    windows: int | None = None,
+    context: int | None = None,
+    cache: str | Iterable[str] | None = None,
+    tasks: Paths | None = None,
+    limit: int | None = None,
     seed: int = 0,
     device: str = "auto",
     max_memory: str | int | None = None,
     ray: str | None = None,
 ) -> Evaluation:
     """Compare `files` with `model` on the first `windows` of each `text`, or on text that the model writes."""
-    paths, count, seed = as_paths(files), as_count(windows, "--windows", 1, MAX_WINDOWS), as_seed(seed)
-    if not paths:
-        raise InputError("No file to score was given. Name at least one.")
-    resources, source = as_resources(device, max_memory, ray), open_source(model, base=as_base(base)[0])
-    length = window_length(source, WINDOW)
-    texts = {str(path): scoring_windows(path, source.tokenizer, count, length) for path in as_paths(text or [])}
+    count, seed = as_count(WINDOWS if windows is None else windows, "--windows", 1, MAX_WINDOWS), as_seed(seed)
+    wanted = as_count(WINDOW if context is None else context, "--context", 2, MAX_CONTEXT)
+    sides, resources = None if cache is None else as_sides(cache), as_resources(device, max_memory, ray)
+    places, questions = as_places(files), as_questions(tasks, limit)
+    source = open_source(model, base=as_base(base)[0])
+    if (length := window_length(source, wanted)) < wanted and context is not None:
+        raise InputError(f"{source.name} has a context of {length:,} tokens. Give a --context of at most {length}.")
+    if sides:
+        cache_types(source, sides)  # a type that does not suit it is refused before any download
+    texts = _texts(text, source, count, length)
+    if not texts and windows is None:  # writing is slow, so longer windows are fewer
+        count = max(2, min(count, WINDOWS * WINDOW // length))
     with open_machine(*resources) as machine:
-        opened, scores = [_opened(path, source, machine) for path in paths], []
+        exam = exam_of(questions, source, machine) if questions else None
         tokens = sum(part.numel() for part in texts.values()) or count * length
-        scoring_needs(source, Stack(source.config, torch.float32), tokens, length).check(source, machine)
+        longest = max((part.shape[1] for part in texts.values()), default=length)
+        scoring_needs(source, Stack(source.config, torch.float32), tokens, longest).check(source, machine)
+        candidates = [open_candidate(place, source, sides) for place in places]
         with scoring(source, texts or scoring_text(source, count, length, seed, machine), machine) as scorer:
-            for path, (weights, stack) in zip(paths, opened, strict=True):
-                results = scorer.compare(weights, stack)
-                overall = summary([window for result in results.values() for window in result])
-                by_text = {name: summary(result) for name, result in results.items()}
-                size = weights.file.size if isinstance(weights, FileWeights) else path.stat().st_size
-                scores.append(FileScore(**dict(overall), path=str(path), bytes=size, texts=by_text))
-    return Evaluation(model=source.name, files=scores)
+            scores = [_score(scorer, candidate, machine) for candidate in candidates]
+        result = Evaluation(model=source.name, context=length, files=scores)
+        if exam:
+            result.tasks, by_file = exam.scores(candidates)
+            for file, marks in zip(result.files, by_file, strict=True):
+                file.tasks = marks
+    return result
 
 
-def _opened(path: Path, source: Source, machine: Machine) -> tuple[Weights, Stack | None]:
-    """Checks the file, and decodes nothing yet."""
-    if not is_native(path):
-        return read_weights(path, source), None
-    check_vocabulary(path, source)
-    return native_weights(path, machine.device)
+def _texts(paths: Paths | None, source: Source, count: int, length: int) -> dict[str, Tensor]:
+    texts = {str(path): scoring_windows(path, source.tokenizer, count, length) for path in as_paths(paths or [])}
+    for name, windows in texts.items():
+        if windows.shape[1] < length:
+            say(
+                f"{name} is shorter than a window of {length:,} tokens, so it is scored as one of {windows.shape[1]:,}."
+            )
+    return texts
+
+
+def _score(scorer: Scorer, candidate: Candidate, machine: Machine) -> FileScore:
+    if isinstance(candidate.weights, NativeWeights):  # it describes its own model
+        results = scorer.compare(candidate.weights, candidate.stack(machine.device))
+    else:
+        results = scorer.compare(candidate.weights, cache=candidate.cache)
+    return FileScore(
+        **dict(summary([window for result in results.values() for window in result])),
+        path=candidate.name,
+        bytes=candidate.size,
+        texts={name: summary(result) for name, result in results.items()},
+        cache=Counter(candidate.cache.values()),
+    )

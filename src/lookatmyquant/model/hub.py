@@ -30,7 +30,7 @@ TOKENIZER = (
 
 def fetch_all_but_weights(model: str, revision: str | None) -> Path:
     needed = [*SETTINGS, *TOKENIZER, INDEX]
-    with _from_hub(model), disable_progress_bars():
+    with from_hub(model), disable_progress_bars():
         try:
             folder = hub.snapshot_download(model, revision=revision, allow_patterns=[*needed, *OLD_VOCABULARY, CARD])
         except hub_errors.IncompleteSnapshotError:  # offline, with what transformers cached, which is not all of them
@@ -50,7 +50,7 @@ def weight_files(folder: Path, model: str, revision: str | None) -> list[Path]:
             raise InputError(f"{index} must list safetensors files in its own folder. Download the model again.")
     for name in names:
         if revision and not (folder / name).is_file():
-            with _from_hub(model):
+            with from_hub(model):
                 hub.hf_hub_download(model, name, revision=revision)
         if not (folder / name).is_file():
             raise _no_weights(model) if name == WEIGHTS else incomplete(model, name)
@@ -73,7 +73,8 @@ def _no_weights(model: str) -> InputError:
 
 
 @contextmanager
-def _from_hub(model: str) -> Iterator[None]:
+def from_hub(model: str, local: str = "folder") -> Iterator[None]:
+    """`local` is what else the name could have been."""
     login = "log in with `hf auth login`"
     try:
         yield
@@ -85,13 +86,13 @@ def _from_hub(model: str) -> Iterator[None]:
         raise _no_weights(model) from error
     except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError) as error:
         raise InputError(
-            f"{model} is neither a folder nor on the Hugging Face hub. Check the name; if it is private, {login}."
+            f"{model} is neither a {local} nor on the Hugging Face hub. Check the name; if it is private, {login}."
         ) from error
     except Exception as error:  # the hub passes on the errors of its HTTP and storage libraries
         if hub.is_offline_mode():
             raise InputError(
-                f"{model} is not a folder, is not cached in full, and cannot be downloaded: HF_HUB_OFFLINE is set. "
-                "Unset it, or give the folder of a copy."
+                f"{model} is not a {local}, is not cached in full, and cannot be downloaded: HF_HUB_OFFLINE is set. "
+                f"Unset it, or give the {local} of a copy."
             ) from error
         answers = [getattr(each, "response", None) for each in (error, error.__cause__)]
         if any(answer is not None and answer.status_code in (401, 403) for answer in answers):
@@ -100,6 +101,6 @@ def _from_hub(model: str) -> Iterator[None]:
                 "with a token that may read gated models."
             ) from error
         raise InputError(
-            f"{model} is not a folder, is not cached, and cannot be downloaded ({brief(error)}). "
-            "Check the name, the connection and the free disk space, or give the folder of a copy."
+            f"{model} is not a {local}, is not cached, and cannot be downloaded ({brief(error)}). "
+            f"Check the name, the connection and the free disk space, or give the {local} of a copy."
         ) from error

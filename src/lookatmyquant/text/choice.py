@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
@@ -16,6 +17,7 @@ from ..model.source import Source
 from ..progress import say
 from .builtin import builtin_windows
 from .calibration import Windows, read_windows, split_windows
+from .scoring import WINDOW
 from .tokens import window_length
 from .writing import windows_at_once, write_windows
 
@@ -53,7 +55,15 @@ def calibration_text(
 
 def scoring_text(source: Source, count: int, length: int, seed: int, machine: Machine) -> dict[str, Tensor]:
     """By its origin. Seeds stop below 2³¹ and built-in records are kept back, so no file was calibrated on it."""
-    return _default_text(source, count, window_length(source, length), seed + 2**31, machine, scoring=True)
+    length = window_length(source, length)
+    passages = -(-length // WINDOW)  # in a window: writing a long one whole would take gigabytes of cache, and hours
+    texts = _default_text(source, count * passages, min(length, WINDOW), seed + 2**31, machine, scoring=True)
+    if passages == 1:
+        return texts
+    say(f"Each window joins passages of {WINDOW} tokens. To test long-range attention, give a long --text.")
+    [(origin, tokens)] = texts.items()
+    windows = tokens.flatten().split(passages * WINDOW)
+    return {origin: torch.stack([window[:length] for window in windows if len(window) == len(windows[0])])}
 
 
 def _default_text(
@@ -63,5 +73,6 @@ def _default_text(
         return {OWN: write_windows(source, count, length, seed, machine, together)}
     say("The whole model does not fit in memory, so it cannot write its own text. Using the built-in text.")
     if len(windows := builtin_windows(source, count, length, None if scoring else seed)) < count:
-        say(f"It fills {len(windows)} of {count} windows. Give more with {'--text' if scoring else '--calibration'}.")
+        flag = "--text" if scoring else "--calibration"
+        say(f"It has {windows.numel():,} of the {count * length:,} tokens wanted. Give more with {flag}.")
     return {BUILT_IN: windows}
