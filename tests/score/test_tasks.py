@@ -197,5 +197,6 @@ def test_bad_tasks_are_refused_before_any_scoring(rows, options, cause, small, t
 
 def test_without_lm_eval_the_extra_is_named(small, monkeypatch):
     monkeypatch.setitem(sys.modules, "lm_eval", None)
+    monkeypatch.delitem(sys.modules, "lookatmyquant.score.tasks", raising=False)
     with pytest.raises(InputError, match=r"pip install \"\.\[tasks\]\""):
         lookatmyquant.eval("no model is opened", small / "16.gguf", tasks="mmlu")

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib.util import find_spec
+from importlib import import_module
 from pathlib import Path
 
 import torch
@@ -12,6 +12,7 @@ import torch
 from ..errors import InputError
 from ..machine.heap import release_memory
 from ..machine.resources import PROGRAM_BYTES, Machine, gigabytes
+from ..model.loading import brief
 from ..model.source import HEAD, Source
 from ..model.stack import Stack, Weights
 from ..model.trace import trace
@@ -61,8 +62,12 @@ def as_questions(tasks: Paths | None, limit: int | None) -> dict[str, Questions]
             raise InputError("--limit counts the questions of tasks. Give --tasks too, or drop it.")
         return {}
     sources, count = list(map(_source, given)), None if limit is None else as_count(limit, "--limit", 1, MAX_LIMIT)
-    if not find_spec("lm_eval"):
-        raise InputError('--tasks needs lm-eval. Install it with `pip install ".[tasks]"` in the project\'s folder.')
+    try:
+        import_module("..score.tasks", __package__)
+    except ImportError as error:
+        raise InputError(
+            f'--tasks needs lm-eval ({brief(error)}). Run `pip install ".[tasks]"` in the project\'s folder.'
+        ) from error
     return read_questions(sources, count)
 
 
