@@ -32,7 +32,7 @@ class Answerer:
         wanted = pad_sequence([torch.tensor(choice, dtype=torch.long) for choice in choices], batch_first=True)
         wanted = wanted.to(self.stack.device)
         if wanted.shape[1] > 1:
-            cache.reorder_cache(wanted.new_zeros(len(choices)))
+            _select(cache, [0] * len(choices))
             logits = torch.cat([logits, self.stack.model(wanted[:, :-1], cache=cache).logits], 1)
         found = []
         for row, tokens, choice in zip(logits, wanted, choices, strict=True):
@@ -60,13 +60,13 @@ class Answerer:
         """All advance in step: the longer prompts are still being read while the shorter are being answered."""
         read, rows = min(map(len, prompts)), list(zip(prompts, answers, strict=True))
         fed = [prompt[:read] for prompt in prompts]
-        cache.reorder_cache(torch.zeros(len(rows), dtype=torch.long))
+        _select(cache, [0] * len(rows))
         while rows:
             for (prompt, answer), token in zip(rows, self._read(fed, cache).argmax(1).tolist(), strict=True):
                 answer += [token] if read >= len(prompt) else []
             kept = [i for i, (_, answer) in enumerate(rows) if not (answer and finished(answer))]
             if 0 < len(kept) < len(rows):
-                cache.reorder_cache(torch.tensor(kept))
+                _select(cache, kept)
             rows = [rows[i] for i in kept]
             fed, read = [answer[-1:] or [prompt[read]] for prompt, answer in rows], read + 1
 
@@ -75,6 +75,10 @@ class Answerer:
         for tokens in torch.tensor(rows, device=self.stack.device).split(max(1, BATCH_TOKENS // len(rows)), 1):
             logits = self.stack.model(tokens, cache=cache, logits_to_keep=1).logits
         return logits[:, -1]
+
+
+def _select(cache: Cache, rows: list[int]) -> None:
+    cache.reorder_cache(torch.LongTensor(rows))
 
 
 @contextmanager

@@ -121,7 +121,7 @@ class _Model(TemplateLM):
 
     def _loglikelihood_tokens(self, requests: list[tuple[Any, Tokens, Tokens]], **_: Any) -> list[tuple[float, bool]]:
         by_prompt, found = defaultdict(list), dict[int, tuple[float, bool]]()
-        for i, (*_, prompt, choice) in enumerate(requests):
+        for i, (_texts, prompt, choice) in enumerate(requests):
             by_prompt[tuple(self._fitted(prompt, len(choice) - 1))].append(i)
         for prompt, places in track(by_prompt.items(), self._label):
             found.update(zip(places, self._answerer.likelihoods(prompt, [requests[i][2] for i in places]), strict=True))
