@@ -187,9 +187,7 @@ class Measurer:
     def _left_of(self, found: _Gathered, piece: str, program: str) -> float:
         """The share of a trial's damage that is still there once the file is built and tuned."""
         share = self.settings.refinement * found.left.get(piece, 1)
-        if not ENTRY < found.step < self.stack.head:
-            return share
-        return share * UNREPAIRED * unrepaired(program, self.settings.repair)
+        return share * left_by_repair(program, self.settings) if ENTRY < found.step < self.stack.head else share
 
     def _summary(self) -> tuple[Damages, Calibration]:
         damages: Damages = defaultdict(lambda: defaultdict(float))
@@ -216,6 +214,11 @@ class Measurer:
             lookup=lookup,
             ranks={name: order.int().numpy() for name, order in ranks.items()},
         )
+
+
+def left_by_repair(program: str, settings: Settings) -> float:
+    """The share of a layer matrix's own damage that the cross term and tuning leave."""
+    return UNREPAIRED * unrepaired(program, settings.repair)
 
 
 def _backward(

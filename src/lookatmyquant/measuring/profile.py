@@ -15,6 +15,7 @@ from ..planning.menus import decode_ops
 from ..progress import say
 from ..text.calibration import Windows
 from .curvature import Measurer
+from .direct import by_passes
 from .subject import Subject
 from .trials import Damages
 from .weights import by_weights
@@ -33,7 +34,10 @@ def measure_profile(
             damages, calibration = by_weights(subject, settings), None
         else:
             try:
-                damages, calibration = Measurer(subject, text, settings, seed, journal).run()
+                if method == "curvature":
+                    damages, calibration = Measurer(subject, text, settings, seed, journal).run()
+                else:
+                    damages, calibration = by_passes(subject, text, settings, seed, journal, method == "probe")
             except torch.linalg.LinAlgError as error:  # at the most damping, only an H that is not finite fails
                 raise InputError(f"{source.name} gives NaN or infinity when it runs. Use an undamaged copy.") from error
         (profile := profile_from(subject, damages, calibration, effort, seed)).save(path)
