@@ -46,7 +46,8 @@ class Branches:
 
     def __init__(self, subject: Subject, windows: Tensor, journal: Journal) -> None:
         self._subject, self._source, self._journal = subject, subject.source, journal
-        self._map, self._stack = subject.machine.map, self._stack_with({})
+        self._map, self._stack = subject.machine.map, Stack(self._source.config, torch.float32, subject.machine.device)
+        self._stack.boxed = subject.stack.boxed
         self._trunk, started = Flow("original", self._stack, journal, batched(windows)), time.monotonic()
         for step in range(ENTRY, self._stack.head):
             self._trunk.pass_through(step, self._source, self._map)
@@ -83,15 +84,10 @@ class Branches:
             blocks.append((piece, index, record))
         readers = by_reader(caches, change.caches)
         starts = [self.start_of(piece) for piece, *_ in blocks] + [c.layers[0] for c in caches if c.name in readers]
-        stack = self._stack_with(readers) if readers else self._stack
+        stack = self._stack.with_cache(readers) if readers else self._stack
         branch = _Branch(self._trunk, label, stack, self._journal, min(starts, default=stack.head))
         branch.blocks = blocks
         return branch
-
-    def _stack_with(self, cache: Mapping[str, str]) -> Stack:
-        stack = Stack(self._source.config, torch.float32, self._subject.machine.device, cache=cache)
-        stack.boxed = self._subject.stack.boxed
-        return stack
 
     def _names(self, piece: Piece) -> list[str]:
         """A tied table is both the head and the embedding."""
