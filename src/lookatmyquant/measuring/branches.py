@@ -100,7 +100,8 @@ class Branches:
         tables = [stack.head_weight] if stack.head_weight in held else stack.tables
         for piece, index, record in branch.blocks:
             for name in self._names(piece):
-                here, among = index, slice(None)
+                here: Any = index
+                among: slice | Tensor = slice(None)
                 if name in tables:
                     here = torch.isin(rows, index).nonzero()[:, 0]
                     among = torch.searchsorted(index, rows[here])
