@@ -11,14 +11,19 @@ from .errors import InputError
 if TYPE_CHECKING:
     from .api.compiling import build, compile, convert, measure
     from .api.inspecting import inspect
+    from .api.ladders import ladder
     from .api.plans import plan
+    from .api.priors import prior
     from .api.programs import run
+    from .api.reports import report
     from .api.scoring import eval
     from .api.talking import chat, generate, load
+    from .api.timing import bench
     from .grammar.encode import quantize_matrix
 
 __all__ = [
     "InputError",
+    "bench",
     "build",
     "chat",
     "compile",
@@ -26,10 +31,13 @@ __all__ = [
     "eval",
     "generate",
     "inspect",
+    "ladder",
     "load",
     "measure",
     "plan",
+    "prior",
     "quantize_matrix",
+    "report",
     "run",
 ]
 

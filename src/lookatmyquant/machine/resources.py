@@ -4,7 +4,7 @@ import shutil
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,12 +12,12 @@ import psutil
 import torch
 
 from ..errors import InputError, SmallGpuError
+from ..planning.hardware import container_limits
 from .cluster import ray_map
 from .workers import Item, Map, ahead, in_threads
 
 CPU = torch.device("cpu")
 PROGRAM_BYTES = 500 * 2**20  # Python with its libraries loaded, and a tokenizer
-CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 @dataclass(frozen=True)
@@ -47,11 +47,7 @@ class Machine:
         """The most that this process may hold, apart from file cache."""
         if self.max_memory:
             return self.max_memory
-        limits = [psutil.virtual_memory().available + psutil.Process().memory_info().rss]
-        for path in CONTAINER_LIMITS:
-            with suppress(OSError, ValueError):  # there is no container, or its limit is "max"
-                limits.append(int(Path(path).read_bytes()))
-        return min(limits)
+        return min([psutil.virtual_memory().available + psutil.Process().memory_info().rss, *container_limits()])
 
     def device_memory(self) -> int:
         if self.device.type == "cuda":
