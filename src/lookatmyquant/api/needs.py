@@ -145,15 +145,15 @@ def compiling_needs(
     fits = tuning_home(subject) is not None
     tuned = min(tokens + extra, settings.window * settings.tuning_windows * settings.tuning_rounds) * coarse * fits
     fitted += settings.search * measuring * SEARCHED_TOKENS
-    seconds = compiling_seconds(subject, settings, (tokens, fitted, tuned), Rates.measured(subject.machine), writing)
-    total = seconds[0] * measuring + seconds[1] * bool(file_bytes)
+    seconds = compiling_seconds(subject, settings, (tokens, fitted, tuned), Rates.measured(subject.machine))
+    total = seconds[0] * writing + seconds[1] * measuring + seconds[2] * bool(file_bytes)
     return Needs(max(*memory, checking.memory), work, file_bytes or 0, total, coarse * sum(tuning_bytes(subject)), fits)
 
 
 def compiling_seconds(
-    subject: Subject, settings: Settings, counts: tuple[int, int, int], rates: Rates, writing: bool
-) -> tuple[float, float]:
-    """Of measuring and of building, from the work in each. `counts` are the tokens measured, fitted and tuned."""
+    subject: Subject, settings: Settings, counts: tuple[int, int, int], rates: Rates
+) -> tuple[float, float, float]:
+    """Of writing text, of measuring and of building. `counts` are the tokens measured, fitted and tuned."""
     tokens, fitted, tuned = counts
     shapes = {tensor.name: tensor.shape for tensor in subject.pieces.layout.pieces}
     layers = head = moments = factors = feedback = sampled = 0.0
@@ -170,12 +170,12 @@ def compiling_seconds(
     passes, float32 = PASS_SHARE * rates.passes, PASS_SHARE * rates.float32
     encoded = ENCODED_A_SECOND * rates.threads * (0.5 if subject.pieces.layout.native else (96 / settings.tries) ** 0.5)
     measuring = tokens * (3 * layers + 2 * head + moments) / passes + 3 * factors / float32 + 2 * sampled / encoded
-    measuring += writing * tokens * (layers + head) / (WRITING_SHARE * rates.passes)
+    writing = tokens * (layers + head) / (WRITING_SHARE * rates.passes)
     building = (fitted * (2.8 * layers + 2 * moments) + tuned * (5 * layers + 3 * head)) / passes
     building += sum(map(math.prod, shapes.values())) / encoded
     kept = subject.stack.dtype.itemsize * _width(subject.source) * subject.stack.head / KEPT_A_SECOND  # for each token
     measuring, building = measuring + 5 * tokens * kept, building + 20 * fitted * kept
-    return measuring, building + (factors + feedback + max(tokens / 4, 1500) * (layers + head)) / float32
+    return writing, measuring, building + (factors + feedback + max(tokens / 4, 1500) * (layers + head)) / float32
 
 
 def _width(source: Source) -> int:

@@ -2,8 +2,6 @@
 
 import os
 import re
-import shlex
-import subprocess
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -16,12 +14,13 @@ from ..planning import overrides as quantize
 from ..planning.budget import BudgetOptions
 from ..planning.pins import pinned_types
 from ..planning.prior import load_prior
+from ..planning.stock import file_type
 from ..planning.values import Value
 from ..progress import say
 from .arguments import PathLike, Pins, as_output, as_path, as_prior, as_split_size, budget_files, prior_path
 from .parts import plan_parts
 from .priors import announced
-from .summaries import Grid
+from .summaries import Grid, command_line
 
 CONVERTED, IMPORTANCE, RESULT = "model-16bit.gguf", "imatrix.gguf", "model.gguf"
 
@@ -54,7 +53,7 @@ class Overridden(Plan):
         commands = [*made.inputs, made.command]
         commands += [["lamq", "inspect", RESULT, "--plan", made.plan]] if made.plan else []
         commands += [self.command(RESULT, True)] if self.flags else []
-        yield from (f"  {subprocess.list2cmdline(x) if os.name == 'nt' else shlex.join(x)}" for x in commands)
+        yield from (f"  {command_line(x)}" for x in commands)
 
 
 def plan(
@@ -128,7 +127,7 @@ def _overridden(plan: Plan, layout: Layout, path: Path, plan_path: Path | None) 
         text = quantize.overrides_text({name: kind for name, kind in types.items() if name not in copied})
         partial.write_text(text, encoding="ascii", newline="\n")
     source, base = (model.base.path, ["--base", model.base.path]) if model.base else (CONVERTED, [])
-    label = f"general.file_type=int:{quantize.file_type(layout, types, plan.like)}"
+    label = f"general.file_type=int:{file_type(plan.like, ((types[t.name], t.weights) for t in layout.tensors)).value}"
     flags = "--imatrix", IMPORTANCE, "--tensor-type-file", str(path), "--override-kv", label
     overrides = Overrides(
         path=str(path),

@@ -1,9 +1,6 @@
 """Results on standard output, for people or as JSON."""
 
 import json
-import os
-import shlex
-import subprocess
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -13,7 +10,7 @@ from rich.table import Column, Table
 
 from ..api.replies import Reply
 from ..api.results import Built, Evaluation, Imatrix, Ran, Written
-from ..api.summaries import Summarised
+from ..api.summaries import Summarised, command_line
 from ..formats.inspection import Inspection, Total
 from ..planning import Plan, Profile
 
@@ -53,7 +50,7 @@ def _parts(result: BaseModel, output: str) -> Iterable[str | Table]:
             yield from _split(result.parts)
             yield _types(result.types)
             if isinstance(result, Built):
-                yield f"Predicted KL  {_predicted(result.predicted_kl)}"
+                yield f"Predicted KL  {_predicted(result.predicted_kl, result.guessed)}"
                 yield f"Measured KL   {_with_error(result.measured_kl, result.measured_kl_error)} on held-out text"
                 yield from _machine(result.cache, result.memory)
                 yield f"Run it        {_command(result.command)}"
@@ -68,7 +65,7 @@ def _parts(result: BaseModel, output: str) -> Iterable[str | Table]:
         case Plan():
             yield _cell(f"Wrote {output}: a plan for {_size(result.bytes)}")
             yield _table(["Type", "Pieces"], Counter(result.pieces.values()).most_common())
-            yield f"Predicted KL  {_predicted(result.predicted_kl)}"
+            yield f"Predicted KL  {_predicted(result.predicted_kl, result.guessed)}"
             yield from _machine(Counter(result.cache.values()), result.memory)
             name = "model.lamq" if result.native else "model.gguf"
             yield f"Next: {_command(['lamq', 'build', output, '-o', name])}"
@@ -129,15 +126,15 @@ def _cell(value: object) -> str:
 
 
 def _command(words: Sequence[str]) -> str:
-    return _cell(subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words))
+    return _cell(command_line(words))
 
 
 def _size(size: int) -> str:
     return f"{size:,} bytes ({size / 1e6:,.1f} MB)"
 
 
-def _predicted(kl: float | None) -> str:
-    return "unknown without calibration" if kl is None else f"{kl:.5f}"
+def _predicted(kl: float | None, guessed: bool) -> str:
+    return "unknown without calibration" if kl is None else f"{kl:.5f}" + ", a guess" * guessed
 
 
 def _with_error(kl: float, error: float | None) -> str:

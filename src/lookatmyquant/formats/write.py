@@ -1,7 +1,6 @@
 """Writing GGUF files, one tensor at a time."""
 
 import math
-from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import lru_cache
 from itertools import chain
@@ -17,7 +16,7 @@ from ..codes.bounds import fits_float16
 from ..errors import InputError
 from ..model.source import Source
 from ..model.stored import FLOATS, row_blocks
-from ..planning import Layout, Tensor
+from ..planning import Layout, Tensor, stock
 from ..progress import say, track
 from .contents import Contents, gguf_contents, written_metadata
 from .header import Entry, aligned, pack_header
@@ -31,10 +30,10 @@ def gguf_layout(source: Source, pieces: Collection[str]) -> Layout:
     heads = contents.setting(Keys.Attention.HEAD_COUNT, 0)
     groups = _first(heads) // _first(contents.setting(Keys.Attention.HEAD_COUNT_KV, heads))
     entries, label = _entries(contents, {}), LlamaFileType.ALL_F32
-    header, stock = (len(pack_header(_metadata(contents, label, mapped), entries)) for mapped in (True, False))
+    header, usual = (len(pack_header(_metadata(contents, label, mapped), entries)) for mapped in (True, False))
     return Layout(
         header_bytes=header,
-        extra_bytes=header - stock,
+        extra_bytes=header - usual,
         parameters=source.parameters,
         architecture=contents.setting(Keys.General.ARCHITECTURE),
         layers=contents.setting(Keys.LLM.BLOCK_COUNT),
@@ -79,8 +78,8 @@ def write_gguf(
     """
     contents = gguf_contents(source)
     entries = {entry.name: entry for entry in _entries(contents, types)}
-    label = _commonest_type(entries.values()) if file_type in (None, "COPY") else file_type  # that recipe has no label
-    header = pack_header(_metadata(contents, _file_type(label)), entries.values())
+    label = stock.file_type(file_type, ((entry.type.name, math.prod(entry.shape)) for entry in entries.values()))
+    header = pack_header(_metadata(contents, label), entries.values())
     kept = [slot for slot in contents.slots if slot.name not in types]
     _say_unmeasured(source, kept)
     fixed = ((slot.name, rows) for slot in kept for rows in _rounded(source, slot, slot.kept_type))
@@ -172,16 +171,3 @@ def _entries(contents: Contents, types: Mapping[str, str]) -> list[Entry]:
 
 def _metadata(contents: Contents, file_type: LlamaFileType, mapped: bool = True) -> dict[str, Any]:
     return {**written_metadata(contents, mapped), Keys.General.FILE_TYPE: int(file_type)}
-
-
-def _commonest_type(entries: Iterable[Entry]) -> str:
-    weights: Counter[str] = Counter()
-    for entry in entries:
-        weights[entry.type.name] += math.prod(entry.shape)
-    return weights.most_common(1)[0][0]
-
-
-def _file_type(name: str) -> LlamaFileType:
-    """The label for a recipe or a type. Q3_K, Q4_K and Q5_K have no label of their own, and mean the M recipe."""
-    labels = {label.name.split("_", 1)[-1]: label for label in LlamaFileType}
-    return next(labels[label] for label in (name, f"{name}_M", f"{name}_MOE") if label in labels)

@@ -66,6 +66,7 @@ def make_plan(profile: Profile, budget: Budget, pins: Sequence[Pin] = ()) -> Pla
         max_bytes=layout.file_bytes(pieces) + HEADER_SLACK if memory else budget.max_bytes(layout),
         bytes=layout.file_bytes(pieces),
         predicted_kl=math.fsum(menus[name][kind] for name, kind in types.items()) if profile.calibration else None,
+        guessed=bool(profile.guessed),
         target=None if budget.target == DISK else budget.target,
         price=price_of(layout, budget.target, pieces, cache) if priced else None,
         effort=profile.effort,

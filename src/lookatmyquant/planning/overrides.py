@@ -1,10 +1,7 @@
 """A plan as overrides for llama-quantize, which then rounds the weights in its own way."""
 
 import re
-from collections import Counter
 from collections.abc import Mapping
-
-from gguf import LlamaFileType
 
 from ..errors import InputError
 from .layout import Layout, Tensor
@@ -55,16 +52,6 @@ def is_copied(tensor: Tensor) -> bool:
 def overrides_text(types: Mapping[str, str]) -> str:
     """Each word is a regular expression that is put in lower case and searched for. There are no comments."""
     return "".join(f"^{re.sub(r'[^a-z0-9_]', _escaped, name)}$={kind.lower()}\n" for name, kind in types.items())
-
-
-def file_type(layout: Layout, types: Mapping[str, str], recipe: str | None) -> int:
-    """The label that our own file would have: its recipe's, or else that of its commonest type."""
-    weights = Counter[str]()
-    for tensor in layout.tensors:
-        weights[types[tensor.name]] += tensor.weights
-    name = weights.most_common(1)[0][0] if recipe in (None, "COPY") else recipe
-    labels = {label.name.split("_", 1)[-1]: label for label in LlamaFileType}
-    return int(next(labels[label] for label in (name, f"{name}_M", f"{name}_MOE") if label in labels))
 
 
 def _escaped(match: re.Match[str]) -> str:

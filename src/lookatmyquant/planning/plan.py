@@ -32,6 +32,7 @@ class Plan(Stored):
     max_bytes: Count | None  # the ceiling on the file
     bytes: Count  # this and predicted_kl describe the plan as it was made, before any edit
     predicted_kl: Annotated[float, Field(ge=0)] | None
+    guessed: bool = False  # whether that comes from a prior or another model's profile
     target: Target | None = None
     price: Annotated[float, Field(ge=0)] | None = None  # on that target, in bits a token
     effort: Effort

@@ -29,8 +29,6 @@ class Option(Value):
 
 
 class Profile(Stored):
-    optional = (*Stored.optional, "guessed", "version")  # type: ignore[assignment]
-
     kind: Literal["profile"] = "profile"
     model: ModelId
     layout: Layout

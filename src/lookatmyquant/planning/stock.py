@@ -3,7 +3,9 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+
+from gguf import LlamaFileType
 
 from ..errors import InputError
 from .layout import Layout, Tensor
@@ -81,6 +83,17 @@ _NAME = re.compile(r"(?:blk\.([0-9]{1,9})\.)?(.*?)(?:_exps|_shexp)?\.weight")
 
 def known_recipe(text: str) -> str:
     return known_name(text, RECIPES, "one of llama.cpp's recipes")
+
+
+def file_type(recipe: str | None, tensors: Iterable[tuple[str, int]]) -> LlamaFileType:
+    """A file's label: its recipe's, or else that of its commonest type. `tensors` are types with their weights."""
+    weights = Counter[str]()
+    for kind, count in tensors:
+        weights[kind] += count
+    name = weights.most_common(1)[0][0] if recipe in (None, "COPY") else recipe  # that recipe has no label
+    labels = {label.name.split("_", 1)[-1]: label for label in LlamaFileType}
+    # Q3_K, Q4_K and Q5_K have no label of their own, and mean the M recipe.
+    return next(labels[label] for label in (name, f"{name}_M", f"{name}_MOE") if label in labels)
 
 
 def left_alone(name: str, shape: tuple[int, ...]) -> bool:

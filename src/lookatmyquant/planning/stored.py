@@ -16,7 +16,19 @@ _MAKERS = {"profile": "lamq measure", "plan": "lamq plan"}
 
 
 class Stored(Sparing):
-    optional = ("rewrite", "caches", "native", "target", "price", "cache", "flags", "memory", "measured")
+    optional = (
+        "rewrite",
+        "caches",
+        "native",
+        "target",
+        "price",
+        "cache",
+        "flags",
+        "memory",
+        "measured",
+        "guessed",
+        "version",
+    )
     format: Literal[1, 2] = 2  # 2 only adds fields
     kind: str
 
