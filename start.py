@@ -17,9 +17,9 @@ PYTHON = BIN / ("python.exe" if os.name == "nt" else "python")
 STAMP = VENV / "installed"  # written last, so an interrupted install is run again
 PROGRAMS = ("lamq", "pytest", "ruff", "mypy", "lint-imports")
 CPU_TORCH = "torch==2.13.0+cpu"
-WHEELS_ONLY = ("--only-binary", ":all:")  # so that no compiler is needed
+# So that no compiler is needed. Three of lm-eval's dependencies come only as source, which is plain Python.
+WHEELS_ONLY = ("--only-binary", ":all:", "--no-binary", "rouge-score,sqlitedict,word2number")
 PIP_INSTALL = (PYTHON, "-m", "pip", "install", *WHEELS_ONLY)
-PROJECT = ("--editable", ".[dev]")
 
 
 def run(*command: object) -> None:
@@ -34,29 +34,30 @@ def works(*command: object) -> bool:
         return False
 
 
-def install() -> None:
+def install(extras: str) -> None:
+    project = "--editable", f".{extras}"
     if not works(PYTHON, "-m", "pip", "--version"):
         run(sys.executable, "-m", "venv", VENV)
     # Only on Linux does the usual torch wheel bring gigabytes of CUDA with it.
     if sys.platform != "linux" or works("nvidia-smi", "--list-gpus"):
-        run(*PIP_INSTALL, *PROJECT)
+        run(*PIP_INSTALL, *project)
     elif works(*PIP_INSTALL, "--no-deps", CPU_TORCH):
-        run(*PIP_INSTALL, CPU_TORCH, *PROJECT)
+        run(*PIP_INSTALL, CPU_TORCH, *project)
     else:
         print(f"pip could not install {CPU_TORCH}, so uv will fetch PyTorch's CPU build.", file=sys.stderr)
         run(*PIP_INSTALL, "uv>=0.8")
-        run(PYTHON, "-m", "uv", "pip", "install", "--python", PYTHON, "--torch-backend", "cpu", *WHEELS_ONLY, *PROJECT)
+        run(PYTHON, "-m", "uv", "pip", "install", "--python", PYTHON, "--torch-backend", "cpu", *WHEELS_ONLY, *project)
 
 
-def set_up() -> None:
+def set_up(extras: str) -> None:
     # An editable install records where the project is, so a moved folder counts as a change.
     state = hashlib.sha256(os.fsencode(ROOT) + (ROOT / "pyproject.toml").read_bytes()).digest()
-    if STAMP.is_file() and STAMP.read_bytes() == state:
+    if STAMP.is_file() and STAMP.read_bytes().startswith(state + extras.encode()):
         return
     print(f"Installing into {VENV}. The first time takes a few minutes.", file=sys.stderr)
     STAMP.unlink(missing_ok=True)
-    install()
-    STAMP.write_bytes(state)
+    install(extras)
+    STAMP.write_bytes(state + extras.encode())
 
 
 def main(arguments: list) -> int:
@@ -66,7 +67,7 @@ def main(arguments: list) -> int:
         print(f"{__doc__}\nThe programs are {', '.join(PROGRAMS)}.", file=sys.stderr)
         return 2
     try:
-        set_up()
+        set_up("" if arguments[0] == "lamq" else "[dev]")
     except subprocess.CalledProcessError as error:
         sys.exit(f"Setting up failed at `{' '.join(error.cmd)}`. Fix the cause shown above and run this again.")
     program = BIN / (arguments[0] + PYTHON.suffix)

@@ -5,10 +5,10 @@ import math
 import pytest
 import torch
 from support.families import SHALLOW, reference, save_family
+from support.programs import native_weights
 
 import lookatmyquant
 from lookatmyquant import InputError, progress
-from lookatmyquant.formats.native import native_weights
 from lookatmyquant.machine.resources import CPU, Machine
 from lookatmyquant.model.source import open_source
 from lookatmyquant.model.stored import Stored

@@ -9,14 +9,15 @@ import pytest
 import torch
 from safetensors import safe_open
 from safetensors.numpy import save_file
-from support.programs import load_dense, native_tokenizer
+from support.programs import load_dense, native_tokenizer, native_weights
 from support.tiny import TEXT, byte_level_tokenizer, edit_json, save_model, save_tokenizer, save_weights
 from transformers import LlamaForCausalLM
 
 import lookatmyquant
+from lookatmyquant.api.candidates import open_candidate
 from lookatmyquant.errors import InputError
 from lookatmyquant.formats import native
-from lookatmyquant.formats.native import BLANK, check_vocabulary, native_weights
+from lookatmyquant.formats.native import BLANK
 from lookatmyquant.formats.native_header import KEY, inspect_native
 from lookatmyquant.formats.native_write import NativeFile
 from lookatmyquant.machine.resources import CPU
@@ -120,11 +121,11 @@ def test_the_tokenizer_comes_with_it(source, files, tmp_path):
     tokenizer = native_tokenizer(files["rtn"])
     assert tokenizer(TEXT).input_ids == source.tokenizer(TEXT).input_ids
     assert tokenizer.chat_template == source.tokenizer.chat_template
-    check_vocabulary(files["rtn"], open_source(save_model(tmp_path, seed=1, **SMALL)))
+    open_candidate(files["rtn"], open_source(save_model(tmp_path, seed=1, **SMALL)), None)
     save_tokenizer(tmp_path, byte_level_tokenizer(400))
     for other in tmp_path, save_weights(tmp_path / "larger", vocab_size=600, **SMALL):
         with pytest.raises(InputError, match="another vocabulary"):
-            check_vocabulary(files["rtn"], open_source(other))
+            open_candidate(files["rtn"], open_source(other), None)
 
 
 def test_inspecting_does_not_import_torch(files):

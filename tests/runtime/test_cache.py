@@ -7,7 +7,7 @@ import pytest
 import torch
 from runtime.planned_files import write_planned
 from support.families import save_family
-from support.programs import native_tokenizer
+from support.programs import native_tokenizer, native_weights
 from transformers import DynamicCache, DynamicLayer
 from transformers.cache_utils import DynamicSlidingWindowLayer
 
@@ -15,7 +15,6 @@ import lookatmyquant
 from lookatmyquant import InputError
 from lookatmyquant.codes import cache as codes
 from lookatmyquant.codes.packing import pack_bits
-from lookatmyquant.formats.native import native_weights
 from lookatmyquant.machine.resources import CPU
 from lookatmyquant.model.source import without_weights
 from lookatmyquant.model.stack import ENTRY, Batch, Stack

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import lookatmyquant
-from lookatmyquant.formats.native import contents
+from lookatmyquant.formats.native import contents, stack_of
 
 REFERENCE = Path(__file__).parents[1] / "reference"
 
@@ -86,3 +86,9 @@ def load_dense(path):
 def native_tokenizer(path):
     with contents(path) as weights:
         return weights.source.tokenizer
+
+
+def native_weights(path, device):
+    """A file's weights, and the model that they go into."""
+    with contents(path) as weights:
+        return weights, stack_of(weights.source, device, weights.shortcuts, weights.cache)

@@ -9,7 +9,7 @@ import torch
 
 from ..errors import InputError
 from ..formats.mlx import MlxWeights, read_mlx
-from ..formats.native import NativeWeights, contents
+from ..formats.native import NativeWeights, check_vocabulary, contents, stack_of
 from ..formats.read import FileWeights, read_weights
 from ..model.repositories import NAME, Remote, as_remote, fetch
 from ..model.source import Source
@@ -32,10 +32,7 @@ class Candidate:
     shortcuts: bool = False
 
     def stack(self, device: torch.device) -> Stack:
-        stack = Stack(self.weights.source.config, torch.float32, device, self.shortcuts, self.cache)
-        if not self.shortcuts:
-            trace(stack)
-        return stack
+        return stack_of(self.weights.source, device, self.shortcuts, self.cache)
 
 
 def as_list(values: Paths) -> list[PathLike]:
@@ -92,9 +89,5 @@ def open_candidate(place: Path | Remote, source: Source, sides: Sides | None) ->
 
 def _native(path: Path, source: Source) -> NativeWeights:
     with contents(path) as weights:
-        own = weights.source
-        if own.config.vocab_size != source.config.vocab_size or not (
-            own.files() == source.files() or own.tokenizer.get_vocab() == source.tokenizer.get_vocab()
-        ):
-            raise InputError(f"{path} has another vocabulary than {source.name}. Name the model that it was made from.")
+        check_vocabulary(weights, source)
     return weights

@@ -19,6 +19,7 @@ class Written(BaseModel):
 
 class Built(Written):
     predicted_kl: float | None  # none without calibration
+    guessed: bool = False  # whether that comes from a prior or another model's profile
     measured_kl: float  # of the file as read back, on held-out windows
     measured_kl_error: float | None
     cache: dict[str, int] = {}  # how many layers' keys or values have each type, if the plan chose them

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from ..api.replies import Reply
-from ..api.results import Built, Evaluation, Imatrix, Ran, Written
+from ..api.results import Built, Imatrix, Ran, Written, with_error
 from ..api.summaries import Summarised, command_line
 from ..formats.inspection import Inspection, Total
 from ..planning import Plan, Profile
@@ -51,7 +51,7 @@ def _parts(result: BaseModel, output: str) -> Iterable[str | Table]:
             yield _types(result.types)
             if isinstance(result, Built):
                 yield f"Predicted KL  {_predicted(result.predicted_kl, result.guessed)}"
-                yield f"Measured KL   {_with_error(result.measured_kl, result.measured_kl_error)} on held-out text"
+                yield f"Measured KL   {with_error(result.measured_kl, result.measured_kl_error)} on held-out text"
                 yield from _machine(result.cache, result.memory)
                 yield f"Run it        {_command(result.command)}"
         case Reply():
@@ -70,8 +70,6 @@ def _parts(result: BaseModel, output: str) -> Iterable[str | Table]:
             name = "model.lamq" if result.native else "model.gguf"
             yield f"Next: {_command(['lamq', 'build', output, '-o', name])}"
             yield from [f"Then: {_command(result.command(name, True))}"] if result.flags else []
-        case Evaluation():
-            yield _scores(result)
         case Inspection():
             yield _cell(f"{result.path}: {_size(result.bytes)}, {result.bits_per_weight:.3f} bits per weight")
             yield from _split(result.parts)
@@ -90,20 +88,6 @@ def _machine(cache: Mapping[str, int], memory: Mapping[str, int]) -> Iterable[st
 
 def _split(parts: Sequence[str]) -> Iterable[str]:
     return (_cell(f"Part {number} of {len(parts)}: {part}") for number, part in enumerate(parts, 1))
-
-
-def _scores(result: Evaluation) -> Table:
-    rows = [
-        (
-            *(file.path, name, f"{file.bytes:,}", s.windows, _with_error(s.kl, s.kl_error), f"{s.kl_99:.4f}"),
-            *(f"{s.perplexity:.3f}", f"{s.original_perplexity:.3f}", f"{s.top1:.1%}"),
-        )
-        for file in result.files
-        for name, s in [*file.texts.items(), *([("all", file)] if len(file.texts) > 1 else [])]
-    ]
-    return _table(
-        ["File", "Text", "Bytes", "Windows", "KL", "KL 99%", "Perplexity", "Original", "Top-1"], rows, names=2
-    )
 
 
 def _types(types: Mapping[str, Total]) -> Table:
@@ -135,7 +119,3 @@ def _size(size: int) -> str:
 
 def _predicted(kl: float | None, guessed: bool) -> str:
     return "unknown without calibration" if kl is None else f"{kl:.5f}" + ", a guess" * guessed
-
-
-def _with_error(kl: float, error: float | None) -> str:
-    return f"{kl:.5f}" if error is None else f"{kl:.5f} ± {error:.5f}"

@@ -2,7 +2,7 @@
 
 import tempfile
 import zlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -62,13 +62,12 @@ class NativeWeights:
         return values[rows] if late and rows is not None else values
 
 
-def native_weights(path: Path, device: torch.device) -> tuple[NativeWeights, Stack]:
-    """A file's weights, none of them decoded yet, and the model that they go into."""
-    with contents(path) as weights:
-        stack = Stack(weights.source.config, torch.float32, device, weights.shortcuts, weights.cache)
-    if not weights.shortcuts:
+def stack_of(source: Source, device: torch.device, shortcuts: bool, cache: Mapping[str, str]) -> Stack:
+    """The float32 model that a file's weights go into."""
+    stack = Stack(source.config, torch.float32, device, shortcuts, cache)
+    if not shortcuts:
         trace(stack)
-    return weights, stack
+    return stack
 
 
 def model_of(weights: NativeWeights, but: Collection[str] = ()) -> PreTrainedModel:
@@ -84,14 +83,13 @@ def model_of(weights: NativeWeights, but: Collection[str] = ()) -> PreTrainedMod
     return model.eval()
 
 
-def check_vocabulary(path: Path, source: Source) -> None:
-    """Refuse a file whose tokens do not mean what they mean to `source`."""
-    with contents(path) as weights:
-        own = weights.source
-        if own.config.vocab_size != source.config.vocab_size or not (
-            own.files() == source.files() or own.tokenizer.get_vocab() == source.tokenizer.get_vocab()
-        ):
-            raise InputError(f"{path} has another vocabulary than {source.name}. Name the model that it was made from.")
+def check_vocabulary(weights: NativeWeights, source: Source) -> None:
+    """Refuse a file whose tokens do not mean what they mean to `source`. It must still be open."""
+    own = weights.source
+    if own.config.vocab_size != source.config.vocab_size or not (
+        own.files() == source.files() or own.tokenizer.get_vocab() == source.tokenizer.get_vocab()
+    ):
+        raise InputError(f"{weights.path} has another vocabulary than {source.name}. Name the model that it came from.")
 
 
 def checksum(manifest: Manifest, chunks: Iterable[memoryview]) -> int:
