@@ -26,6 +26,7 @@ from .backward import Gradients, Seen, differentiate, fisher_noise
 from .caches import cache_damages
 from .menus import in_blocks, menu_of
 from .outputs import row_feedbacks
+from .pooling import pooled
 from .subject import Subject
 from .tally import Tally, fitted, held_out
 from .trials import Damages, Menus, Trial, centred, lookup_damages, lookups_of, tried
@@ -203,7 +204,7 @@ class Measurer:
             damping |= found["damping"]
             lookup += found["lookup"]
             ranks |= found["ranks"]
-        text = self.text
+        text, damages = self.text, {name: pooled(menu) for name, menu in damages.items()}
         return with_allowance(damages, ranked(self.pieces, ranks), self.source), Calibration(
             origin=text.origin,
             fit=text.fit.int().numpy(),
