@@ -1,5 +1,6 @@
 """The rungs of a publisher's ladder: names that say what a file holds (after bartowski's layout maps)."""
 
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from ..errors import InputError
@@ -48,27 +49,40 @@ def known_tier(text: str) -> str:
     return known_name(text, TIERS, "a tier")
 
 
-def _neighbours(name: str) -> tuple[str, str]:
+def neighbours(name: str) -> tuple[str, str]:
+    """The stock recipes that a tier lies halfway between. Both are its own name, if that is a recipe."""
     names = list(TIERS)
     return (name, name) if name in RECIPES else (names[names.index(name) - 1], names[names.index(name) + 1])
 
 
 def tier_recipe(name: str) -> str:
     """The stock recipe that a tier's file is labelled as."""
-    return _neighbours(name)[0]
+    return neighbours(name)[0]
 
 
 def tier_bytes(layout: Layout, name: str) -> int:
     """That of the stock file of its name; where there is none, halfway between the rungs on either side."""
-    return sum(stock_bytes(layout.stock, recipe) for recipe in _neighbours(name)) // 2
+    return sum(stock_bytes(layout.stock, recipe) for recipe in neighbours(name)) // 2
 
 
 def is_tiny(layout: Layout, piece: Tensor) -> bool:
+    """Whether it has under a ten-thousandth of the model's weights, within bounds. F32 then costs next to nothing."""
     return piece.weights < max(2**13, min(2**18, layout.parameters // 10_000))
 
 
 def body(layout: Layout) -> list[Tensor]:
-    return [piece for piece in layout.pieces if piece.name.startswith("blk.") and not is_tiny(layout, piece)]
+    """The layers' pieces. Tiny ones count against the named type, so the name is true however one counts."""
+    return [piece for piece in layout.pieces if piece.name.startswith("blk.")]
+
+
+def named_share(layout: Layout, name: str, types: Mapping[str, str]) -> float:
+    """Of the body's weights, that have the tier's type."""
+    return _share_of(layout, lambda piece: types[piece.name] == TIERS[name].type)
+
+
+def _share_of(layout: Layout, counts: Callable[[Tensor], bool]) -> float:
+    pieces = body(layout)
+    return sum(piece.weights for piece in pieces if counts(piece)) / (sum(piece.weights for piece in pieces) or 1)
 
 
 def allowed(layout: Layout, name: str, piece: Tensor, kind: str) -> bool:
@@ -82,9 +96,12 @@ def check_tier(layout: Layout, name: str) -> None:
     if layout.native:
         raise InputError("Tiers name GGUF's types. Write a .gguf file, or give --like, --size or --bpw.")
     kind, percent = TIERS[name]
-    fitting, whole = (sum(p.weights for p in body(layout) if every or p.fits(kind)) for every in (False, True))
-    if 100 * fitting < percent * whole:
-        raise InputError(
-            f"{name} keeps {percent}% of the layers' weights as {kind}, but its blocks of {BLOCKS[kind][0]} divide the "
-            f"rows of only {fitting / whole:.0%} of them. Choose another tier, or give --like {tier_recipe(name)}."
-        )
+    rule = f"{name} keeps {percent}% of the layers' weights as {kind}"
+    way_out = f"Choose another tier, or give --like {tier_recipe(name)}."
+    fitting = int(100 * _share_of(layout, lambda piece: piece.fits(kind)))
+    free = int(100 * _share_of(layout, lambda piece: piece.fits(kind) and not is_tiny(layout, piece)))
+    if fitting < percent:
+        blocks = f"its blocks of {BLOCKS[kind][0]}"
+        raise InputError(f"{rule}, but {blocks} divide the rows of only {fitting}% of them. {way_out}")
+    if free < percent:
+        raise InputError(f"{rule}, but tiny tensors are F32, which leaves only {free}%. {way_out}")
