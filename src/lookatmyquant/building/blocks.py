@@ -47,10 +47,11 @@ class Encoder:
             dense[rows] = (values := product.dense()).to(self.dtype)
             return values
 
-        if curvature is None or block.cross is None or block.rows is None:
+        if curvature is None or block.rows is None:
             wave(torch.arange(len(dense)), block.weights, block.cross)
         else:
-            block.rows.settle(block.weights + curvature.solve(block.cross).cpu(), wave)
+            refit = 0 if block.cross is None else curvature.solve(block.cross).cpu()
+            block.rows.settle(block.weights.float() + refit, wave)
         return Encoded(self.pack(waves, block.program), dense)
 
     def expert(self, prior: Tensor, damping: float, item: tuple[Tensor, Sequence[Block]]) -> list[Encoded]:

@@ -4,10 +4,10 @@ The calibration tokens run through the original and the quantized model side by 
 the original's output from the quantized model's input: the cross term.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -24,16 +24,16 @@ from ..measuring.subject import Subject
 from ..model.flow import Flow, distinct
 from ..model.products import ExpertMoments, Moments
 from ..model.source import HEAD
-from ..model.stack import ENTRY, Batch, Held, batched
+from ..model.stack import ENTRY, Held, Stack, batched
 from ..model.trace import Stage
 from ..planning import Calibration
 from ..planning.menus import is_program
 from ..progress import track
 from .blocks import Block, Encoded, Encoder
-from .replay import Arrival, Memo, Replay, summed
+from .replay import Replay, Runner, summed
 
 Placed = tuple[Piece, Any, Encoded]  # with the index of its rows in the piece's matrix
-
+Statistics = tuple[Curvature | ExpertMoments, list[Tensor]]  # of a stage: its H, and any drift in two halves
 
 TOKENS_A_COLUMN = 32  # with fewer, H and the cross term fit their own tokens noticeably better than other text
 
@@ -48,6 +48,41 @@ def fitted_windows(calibration: Calibration, pieces: Pieces) -> Tensor:
     return torch.cat([fit, *extra])[: max(len(fit), tokens_wanted(pieces) // fit.shape[1])]
 
 
+def fitted_batches(calibration: Calibration | None, pieces: Pieces) -> list[Tensor]:
+    return batched(fitted_windows(calibration, pieces)) if calibration else []
+
+
+def token_shares(calibration: Calibration, stage: Stage, batches: list[Tensor], stack: Stack) -> tuple[Tensor, ...]:
+    """For each of the fitted batches, its tokens' weights."""
+    emphasis = torch.from_numpy(calibration.emphasis[stage.kind]).float().exp().to(stack.device)
+    unmeasured = emphasis.mean(0).expand(sum(map(len, batches)) - len(emphasis), -1)  # by their position alone
+    return torch.cat([emphasis, unmeasured]).flatten().split(batches[0].numel())
+
+
+def metric_of(moments: Any, calibration: Calibration, stage: Stage, head: bool) -> Curvature | ExpertMoments:
+    if stage.routed:
+        return moments
+    return Curvature(
+        with_lookup(moments.h(), calibration.lookup) if head else moments.h(), calibration.damping[stage.name]
+    )
+
+
+class Original(NamedTuple):
+    """One step of the original model."""
+
+    exact: Held  # as stored
+    placed: Held
+    feedbacks: dict[str, RowFeedback]  # by piece
+    tokens: Tensor  # those whose rows of the tables are held, at the entry
+
+    @classmethod
+    def read(cls, subject: Subject, step: int, flow: Flow) -> Self:
+        stack, tokens = subject.stack, distinct(flow.tokens)
+        placed = stack.placed(exact := stack.read(subject.source, step, tokens if step == ENTRY else slice(0, 1)))
+        found = row_feedbacks(subject, step, placed, flow, len(flow.tokens))
+        return cls(exact, placed, {name: feedback for name, (feedback, _) in found.items()}, tokens)
+
+
 @dataclass
 class Builder:
     subject: Subject
@@ -55,29 +90,40 @@ class Builder:
     calibration: Calibration | None
     settings: Settings
     journal: Journal
+    name: str = ""  # tells its records from those of other files in the journal
+    every: ClassVar[int] = 1  # the quantized model runs one batch in this many
 
     def __post_init__(self) -> None:
         self.source, self.stack, self.pieces = self.subject.source, self.subject.stack, self.subject.pieces
         self.machine = self.subject.machine
-        tokens = batched(fitted_windows(self.calibration, self.pieces)) if self.calibration else []
-        self._flows = [Flow(name, self.stack, self.journal, tokens) for name in ("original", "quantized")]
+        self._batches = fitted_batches(self.calibration, self.pieces)
+        self._original = Runner("original", self.stack, self.journal, self._batches)
+        self._quantized = Runner("quantized", self.stack, self.journal, self._batches)
         self._encoder = Encoder(self.settings, self.stack.dtype, self.subject.files.packed)
         self._feedbacks: dict[str, RowFeedback] = {}  # by piece, for the step in hand
-        self._memos: dict[str, tuple[Flow, int]] = {}  # by series, for the step in hand
+        self._place = "", 0  # in the journal, of the next block
 
     def encoded(self) -> Iterator[tuple[str, Tensor, Any]]:
         """The next rows of some piece, until all are done. Those of steps that an earlier run finished come first."""
-        journal, steps = self.journal, range(ENTRY, self.stack.head + 1)
-        left = [step for step in steps if not journal.finished(f"step{step}")]
-        for step in steps[: len(steps) - len(left)]:
-            yield from journal.series(f"pieces{step}")
-        for step in track(left, "Encoding the layers"):
-            self._memos.clear()
-            for i, (piece, index, block) in enumerate(self._fitted(step) if self.calibration else self._plain(step)):
-                rows = index[0] * len(piece.rows) + index[1] if isinstance(index, tuple) else index
-                journal.put(f"pieces{step}", i, record := (piece.name, rows, block.packed))
-                yield record
-            journal.finish(f"step{step}", drop=[*(flow.series(step) for flow in self._flows), *self._memos])
+        left = steps_left(self.stack, self.journal)
+        for step in range(ENTRY, left[0] if left else self.stack.head + 1):
+            yield from self.journal.series(f"{self.name}pieces{step}")
+        for step in track(left, "Encoding the layers") if left else ():
+            yield from self.records(step)
+            self.journal.finish(f"step{step}", drop=self.leave(step))
+
+    def records(self, step: int) -> Iterator[tuple[str, Tensor, Any]]:
+        """Encode one step, and keep its blocks in the journal."""
+        self._place = f"{self.name}pieces{step}", 0
+        for piece, index, block in self._fitted(step) if self.calibration else self._plain(step):
+            rows = index[0] * len(piece.rows) + index[1] if isinstance(index, tuple) else index
+            self.journal.put(*self._place, record := (piece.name, rows, block.packed))
+            self._place = self._place[0], self._place[1] + 1
+            yield record
+
+    def leave(self, step: int) -> list[str]:
+        """The series that no later step reads."""
+        return [*self._original.leave(step), *self._quantized.leave(step)]
 
     def _plain(self, step: int) -> Iterator[Placed]:
         yield from self._tables() if step == ENTRY else ()
@@ -94,12 +140,9 @@ class Builder:
                 yield from self._blocks(table, partial(self.source.tensor, table.weight), None)
 
     def _fitted(self, step: int) -> Iterator[Placed]:
-        stack, groups, tokens = self.stack, self.pieces.groups[step], distinct(self._flows[0].tokens)
-        exact = stack.read(self.source, step, tokens if step == ENTRY else slice(0, 1))
-        original = stack.placed(exact)
+        stack, groups = self.stack, self.pieces.groups[step]
+        exact, original, self._feedbacks, tokens = self._read(step)
         quantized = dict(original)
-        found = row_feedbacks(self.subject, step, original, self._flows[0], len(self._flows[0].tokens))
-        self._feedbacks = {name: feedback for name, (feedback, _) in found.items()}
 
         def install(piece: Piece, index: Any, dense: Tensor) -> None:
             if quantized[piece.weight] is original[piece.weight]:
@@ -117,22 +160,23 @@ class Builder:
                 if step != stack.head:
                     install(piece, index, block.dense)
                 yield piece, index, block
-        unfinished = list(zip(self._flows, (original, quantized), strict=True))[1 if groups else 0 :]
-        for flow, held in unfinished if step != stack.head else ():
-            replay = Replay(stack, step, groups, len(groups), held, True)
-            for i, arrival in enumerate(self.machine.map(replay, self._waiting(flow, step))):
-                self._keep(flow, replay, i, arrival)
+        if step != stack.head:
+            self._quantized.finish(Replay(stack, step, groups, len(groups), quantized, True), self.machine.map)
+            if not groups:
+                self._original.finish(Replay(stack, step, groups, 0, original, True), self.machine.map)
+
+    def _read(self, step: int) -> Original:
+        return Original.read(self.subject, step, self._original.flow)
 
     def _group(self, group: Group, exact: Held, original: Replay, quantized: Replay) -> Iterator[Placed]:
-        assert self.calibration
-        stage, step, damping = group.stage, original.step, self.calibration.damping[group.stage.name]
+        stage, step = group.stage, original.step
         shape = group.pieces[0].matrix(exact[stage.linears[0]]).shape
         # Summing the loss at the outputs is cheaper if they are few, and can take in the residual stream's own.
         by_outputs = bool(stage.stream) or (step != self.stack.head and not stage.linears[1:] and shape[-2] < shape[-1])
-        moments, drifts = self._sums(stage, original, quantized, by_outputs)
+        curvature, drifts = self._statistics(stage, original, quantized, by_outputs)
         release_memory()
-        if not drifts:
-            yield from self._experts(group, exact, moments, damping)
+        if isinstance(curvature, ExpertMoments):
+            yield from self._experts(group, exact, curvature)
             return
 
         def lost(drift: Tensor, share: float, rows: Tensor, weights: Tensor) -> Tensor:
@@ -143,21 +187,23 @@ class Builder:
             weights = piece.ordered(self._reader(piece, exact, None)(sample))
             return curvature.agreement(*(lost(drift, 1, sample, weights) for drift in drifts))
 
-        h = with_lookup(moments.h(), self.calibration.lookup) if step == self.stack.head else moments.h()
-        curvature = Curvature(h, damping)
-        shares, drift = list(map(trust, group.pieces)), drifts.pop().add_(drifts.pop())
-        for piece, share in zip(group.pieces, shares, strict=True):
-            read = self._reader(piece, exact, None)
-            yield from self._blocks(piece, read, curvature, cross=partial(lost, drift, share))
+        crosses: list[Any] = [None] * len(group.pieces)
+        if drifts:
+            shares, drift = list(map(trust, group.pieces)), drifts.pop().add_(drifts.pop())
+            crosses = [partial(lost, drift, share) for share in shares]
+        for piece, cross in zip(group.pieces, crosses, strict=True):
+            yield from self._blocks(piece, self._reader(piece, exact, None), curvature, cross=cross)
 
-    def _sums(self, stage: Stage, original: Replay, quantized: Replay, by_outputs: bool) -> tuple[Any, list[Tensor]]:
-        """The moments, and the drift of the even and of the odd batches, to see how far they agree."""
+    def _statistics(self, stage: Stage, original: Replay, quantized: Replay, by_outputs: bool) -> Statistics:
+        return self._sums(stage, original, quantized, by_outputs, self._original.waiting(original.step))
+
+    def _sums(
+        self, stage: Stage, original: Replay, quantized: Replay, by_outputs: bool, wanted: Iterable[Any]
+    ) -> Statistics:
+        """`wanted` are the original's items. The even and the odd batches each have a drift, to see if they agree."""
         assert self.calibration
-        emphasis = torch.from_numpy(self.calibration.emphasis[stage.kind]).float().exp().to(self.stack.device)
-        tokens = self._flows[0].tokens
-        unmeasured = emphasis.mean(0).expand(sum(map(len, tokens)) - len(emphasis), -1)  # by their position alone
-        shares = torch.cat([emphasis, unmeasured]).flatten().split(tokens[0].numel())
-        items = zip(*(self._waiting(flow, original.step) for flow in self._flows), shares, strict=True)
+        shares = token_shares(self.calibration, stage, self._batches, self.stack)[:: self.every]
+        items = zip(wanted, self._quantized.waiting(original.step), shares, strict=True)
         moments: Any = ExpertMoments() if stage.routed else Moments()
         drifts: list[Tensor] = []
         for i, sums in enumerate(self.machine.map(partial(summed, original, quantized, by_outputs), items)):
@@ -165,11 +211,14 @@ class Builder:
             if sums.drift is not None:
                 drifts = drifts or [sums.drift.new_zeros(sums.drift.shape, dtype=torch.float32) for _ in range(2)]
                 drifts[i % 2] += sums.drift
-            for flow, arrival in zip(self._flows, (sums.original, sums.quantized), strict=True):
-                self._keep(flow, original, i, arrival)
-        return moments, drifts
+            self._original.keep(original, i, sums.original)
+            self._quantized.keep(quantized, i, sums.quantized)
+        return metric_of(moments, self.calibration, stage, original.step == self.stack.head), drifts
 
-    def _experts(self, group: Group, exact: Held, moments: ExpertMoments, damping: float) -> Iterator[Placed]:
+    def _experts(self, group: Group, exact: Held, moments: ExpertMoments) -> Iterator[Placed]:
+        assert self.calibration
+        damping = self.calibration.damping[group.stage.name]
+
         def blocks(expert: int) -> list[Block]:
             rows = {piece: self._reader(piece, exact, expert)(piece.rows) for piece in group.holding(expert)}
             return [Block(self.programs[piece.name], piece.ordered(weights)) for piece, weights in rows.items()]
@@ -208,15 +257,6 @@ class Builder:
         matrix = piece.matrix(exact[piece.weight])
         return (matrix if expert is None else matrix[expert]).__getitem__
 
-    def _waiting(self, flow: Flow, step: int) -> Iterator[tuple[Batch, dict[int, Memo]]]:
-        kept = {position: series for series, (owner, position) in self._memos.items() if owner is flow}
-        device = self.stack.device
-        for i, batch in enumerate(flow.entering(step)):
-            yield batch, {position: self.journal.get(series, i, device) for position, series in kept.items()}
 
-    def _keep(self, flow: Flow, replay: Replay, i: int, arrival: Arrival) -> None:
-        if arrival.output:
-            flow.put(replay.step, i, arrival.output)
-        elif arrival.memo:
-            self._memos[series := f"{flow.name}-memo{replay.position}"] = flow, replay.position
-            self.journal.put(series, i, arrival.memo)
+def steps_left(stack: Stack, journal: Journal) -> list[int]:
+    return [step for step in range(ENTRY, stack.head + 1) if not journal.finished(f"step{step}")]

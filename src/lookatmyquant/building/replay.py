@@ -4,7 +4,7 @@ Each stage runs its step from the start, so nothing waits in memory. Little is d
 attention or the MLP reads is kept, and from then on that matrix stands for the whole part.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -14,6 +14,9 @@ from torch import Tensor
 
 from ..codes.matmul import linear
 from ..formats.pieces import Group
+from ..machine.journal import Journal
+from ..machine.workers import Map
+from ..model.flow import Flow
 from ..model.products import strips, weighted
 from ..model.sites import Routing
 from ..model.stack import ENTRY, Batch, Held, Stack, intercepted
@@ -104,13 +107,54 @@ def summed(original: Replay, quantized: Replay, by_outputs: bool, item: tuple[An
     got = quantized(item[1])
     want = original(item[0]) if original.to_the_end or not got.routing else Arrival()
     kept = Arrival(memo=want.memo, output=want.output), Arrival(memo=got.memo)
+    x = weighted_inputs(group, got, shares)
     if got.routing:
-        x = weighted(group.ordered(got.inputs), shares[got.routing.tokens] * got.routing.shares)
-        return Sums((x, got.routing.counts), None, *kept)
-    x, lost = weighted(group.ordered(got.inputs), shares), want.inputs - got.inputs
+        return Sums(moments_of(x, got), None, *kept)
+    lost = want.inputs - got.inputs
     if by_outputs:
         lost = linear(lost, group.pieces[0].matrix(original.held[group.stage.linears[0]]))
         lost = lost if got.stream is None else lost + (want.stream - got.stream)
     else:
         lost = group.ordered(lost)
     return Sums(strips(x), linear(weighted(lost, shares).T, x.T), *kept)
+
+
+def weighted_inputs(group: Group, arrival: Arrival, shares: Tensor) -> Tensor:
+    routing = arrival.routing
+    return weighted(group.ordered(arrival.inputs), shares[routing.tokens] * routing.shares if routing else shares)
+
+
+def moments_of(x: Tensor, arrival: Arrival) -> Any:
+    return (x, arrival.routing.counts) if arrival.routing else strips(x)
+
+
+class Runner:
+    """One model's batches on their way through a step, a stage at a time."""
+
+    def __init__(self, name: str, stack: Stack, journal: Journal, tokens: Sequence[Tensor], suffix: str = "") -> None:
+        """Runners that differ only in `suffix` take turns, and so can keep their memos in one place."""
+        self.flow, self._name = Flow(name + suffix, stack, journal, tokens), name
+        self._journal, self._device = journal, stack.device
+        self._memos: dict[int, str] = {}  # their series by position, for the step in hand
+
+    def waiting(self, step: int) -> Iterator[tuple[Batch, dict[int, Memo]]]:
+        kept = dict(self._memos)
+        for i, batch in enumerate(self.flow.entering(step)):
+            yield batch, {position: self._journal.get(series, i, self._device) for position, series in kept.items()}
+
+    def keep(self, replay: Replay, i: int, arrival: Arrival) -> None:
+        if arrival.output:
+            self.flow.put(replay.step, i, arrival.output)
+        elif arrival.memo:
+            self._memos[replay.position] = f"{self._name}-memo{replay.position}"
+            self._journal.put(self._memos[replay.position], i, arrival.memo)
+
+    def finish(self, replay: Replay, spread: Map) -> None:
+        """Run the step to its end."""
+        for i, arrival in enumerate(spread(replay, self.waiting(replay.step))):
+            self.keep(replay, i, arrival)
+
+    def leave(self, step: int) -> list[str]:
+        """The series that no later step reads."""
+        memos, self._memos = self._memos, {}
+        return [self.flow.series(step), *memos.values()]

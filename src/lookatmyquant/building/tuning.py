@@ -32,18 +32,22 @@ def tune(
     settings: Settings,
     journal: Journal,
     path: Path,
-    best: Score,
     check: Callable[[], Score],
-) -> Score:
-    """Change the file at `path`, whose score is `best`, for as long as `check` finds it closer."""
+    name: str = "",
+) -> Score | None:
+    """Change the file at `path` for as long as `check` finds it closer. Gives its score, unless it is left alone.
+
+    Files that have a `name` each may share a journal, and then the original is run once for all.
+    """
     if mean_error(subject, types) < settings.least_tuned:
-        return best
+        return None
     if not (home := tuning_home(subject)):
         say(f"The file is not tuned, as that needs {gigabytes(sum(tuning_bytes(subject)))} of memory.")
-        return best
+        return None
+    best = check()
     kinds = [list(torch.from_numpy(windows)) for windows in (calibration.extra, calibration.fit) if windows is not None]
     batches = batched(torch.stack(mixed(kinds)[: settings.tuning_rounds * settings.tuning_windows]))
-    tuner = Tuner(subject, types, Adjustable(subject, types, path, home), journal, batches)
+    tuner = Tuner(subject, types, Adjustable(subject, types, path, home), journal, batches, name)
     kept, untuned = tuner.model.unchanged(), best
     for turn, some in enumerate(torch.arange(len(batches)).tensor_split(settings.tuning_rounds)):
         tuner.model.write(changes := tuner.descend(some.tolist(), RATE / 2**turn))
@@ -86,25 +90,32 @@ class Tuner:
     """RMSProp on KL, one batch a step. Momentum did worse: there are few steps, and the loss is nearly quadratic."""
 
     def __init__(
-        self, subject: Subject, types: Mapping[str, str], model: Adjustable, journal: Journal, batches: list[Tensor]
+        self,
+        subject: Subject,
+        types: Mapping[str, str],
+        model: Adjustable,
+        journal: Journal,
+        batches: list[Tensor],
+        name: str = "",
     ) -> None:
         self.model, self._stack, self._journal = model, subject.stack, journal
+        self._series = f"{name}tuned"
         self._changes, self._squares = model.unchanged(), model.unchanged()
         usual = mean_error(subject, types)
         self._errors = {name: relative_error(types[name]) if name in types else usual for name in self._changes}
         stack, self._original = subject.stack, Flow("wanted", subject.stack, journal, batches)
         left = [step for step in range(ENTRY, stack.head) if not journal.finished(f"wanted{step}")]
-        for step in track(left, "Running the original"):
+        for step in track(left, "Running the original") if left else ():
             self._original.pass_through(step, subject.source, subject.machine.map)
             journal.finish(f"wanted{step}", drop=[self._original.series(step)])
         self._original_head = stack.placed(stack.read(subject.source, stack.head))
 
     def descend(self, batches: Sequence[int], rate: float) -> Changes:
         """The changes after one round, in which the rate rises, holds and falls to nothing."""
-        journal = self._journal
-        done = [i for i in batches if journal.finished(f"tuned{i}")]
+        journal, series = self._journal, self._series
+        done = [i for i in batches if journal.finished(f"{series}{i}")]
         if done:
-            self._changes, self._squares = journal.get(f"tuned{done[-1]}", 0, self._stack.device)
+            self._changes, self._squares = journal.get(f"{series}{done[-1]}", 0, self._stack.device)
         for i in track(batches[len(done) :], "Tuning"):
             place = i - batches[0]
             share = min(1, (place + 1) / 3) * min(1, 1.5 * (1 - place / len(batches)))
@@ -112,8 +123,8 @@ class Tuner:
                 squares = self._squares[name].lerp_(gradient.square(), 1 - MEMORY)
                 step = (gradient / (squares / (1 - MEMORY ** (i + 1))).sqrt()).nan_to_num(0, 0, 0)
                 self._changes[name] = self._changes[name] - rate * share * self._errors[name] * step
-            journal.put(f"tuned{i}", 0, (self._changes, self._squares))
-            journal.finish(f"tuned{i}", drop=[f"tuned{i - 1}"] if place else [])
+            journal.put(f"{series}{i}", 0, (self._changes, self._squares))
+            journal.finish(f"{series}{i}", drop=[f"{series}{i - 1}"] if place else [])
         return dict(self._changes)
 
     def gradients(self, i: int) -> Changes:
