@@ -47,11 +47,7 @@ def compile(
     method: Method,
     resources: Resources,
 ) -> Built:
-    def check(subject: Subject) -> None:
-        layout = subject.pieces.layout
-        _check_parts(subject, smallest_types(layout, pins), output)
-        check_feasible(with_parts(layout, budget, pins, output.split_size), budget, pins)
-
+    check = partial(check_possible, budget=budget, pins=pins, output=output)
     with opened(open_source(model, base=base), resources, menu) as subject:
         shapes, layout = _possible(subject, method.rewrite, check), subject.pieces.layout
         size = min(budget.max_bytes(layout) or layout.parameters, 4 * layout.parameters + layout.header_bytes)
@@ -125,6 +121,13 @@ def convert(model: PathLike, base: Path | None, output: Output) -> Written:
         return published(source, unfinished, output)
 
 
+def check_possible(subject: Subject, budget: Budget, pins: Sequence[Pin], output: Output) -> None:
+    """Refuse, with no measuring, what no plan could meet."""
+    layout = subject.pieces.layout
+    check_split(subject, smallest_types(layout, pins), output)
+    check_feasible(with_parts(layout, budget, pins, output.split_size), budget, pins)
+
+
 def _possible(subject: Subject, rewrite: bool, check: Callable[[Subject], None]) -> list[Subject]:
     """The shapes that the model may take and that pass `check`, narrowest first. Reads no weights."""
     source, passed = subject.source, []
@@ -146,7 +149,7 @@ def build_plan(subject: Subject, plan: Plan, output: Output, pins: Sequence[Pin]
     """Without `pins`, they are the plan's own and any edits to it."""
     with beside(output.path) as unfinished:
         while True:
-            _check_parts(subject, plan.types_for(subject.pieces.layout), output, plan.max_bytes)
+            check_split(subject, plan.types_for(subject.pieces.layout), output, plan.max_bytes)
             with building_file(subject, plan, unfinished) as score:
                 if plan.max_kl is None or plan.calibration is None or score.kl <= plan.max_kl:
                     written = published(subject.source, unfinished, output)
@@ -166,7 +169,7 @@ def build_plan(subject: Subject, plan: Plan, output: Output, pins: Sequence[Pin]
     )
 
 
-def _check_parts(subject: Subject, types: Mapping[str, str], output: Output, max_bytes: int | None = None) -> None:
+def check_split(subject: Subject, types: Mapping[str, str], output: Output, max_bytes: int | None = None) -> None:
     if output.split_size:
         check_parts(*write.planned(subject.source, types), output.split_size, max_bytes)
 
