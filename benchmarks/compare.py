@@ -6,26 +6,25 @@ python benchmarks/compare.py MODEL FOLDER --calibration calibration.txt --text w
 The stock files are made by llama-quantize, from an importance matrix of the whole calibration file. Ours never see that
 file, unless it is passed on after `--`. Everything is scored by the code behind `lamq eval`, on the first N windows of
 each TEXT:N. Every file and score is kept in FOLDER, so the same command carries on after a restart. Needs
-llama-quantize on PATH, and matplotlib.
+llama-quantize on PATH.
 """
 
 import argparse
 import json
-import math
 import subprocess
 import sys
-from itertools import pairwise
 from pathlib import Path
 
 import torch
-from matplotlib.figure import Figure
 
 import lookatmyquant
 from lookatmyquant import progress
+from lookatmyquant.api.stock_files import llama_quantize
 from lookatmyquant.files import replacing
 from lookatmyquant.formats.read import read_weights
 from lookatmyquant.machine.resources import open_machine
 from lookatmyquant.model.source import open_source
+from lookatmyquant.reporting.curve import Point, draw, kl_at
 from lookatmyquant.score.kl import scoring, summary
 from lookatmyquant.text.scoring import scoring_windows
 
@@ -42,14 +41,12 @@ def lamq(path, *arguments):
     return path
 
 
-def llama_quantize(path, original, imatrix, recipe, like=None):
+def stock_file(path, original, imatrix, recipe, like=None):
     """With `like`, every tensor gets the type that it has in that file."""
     if not path.exists():
         types = {t.name: t.type for t in lookatmyquant.inspect(like).tensors if t.type != "F32"} if like else {}
-        options = [word for name, kind in types.items() for word in ("--tensor-type", f"^{name}$={kind}")]
         with replacing(path) as partial:
-            command = ["llama-quantize", "--imatrix", imatrix, *options, original, partial, recipe]
-            subprocess.run([*command, str(torch.get_num_threads())], check=True, stdout=sys.stderr)
+            llama_quantize(original, imatrix, recipe, partial, types)
     return path
 
 
@@ -60,11 +57,11 @@ def make_files(given, options):
     imatrix = lamq(folder / "imatrix.gguf", "measure", model, "--calibration", given.calibration, "--imatrix")
     files = {STOCK: [], given.label: [], "public": given.public}
     for recipe in given.recipes:
-        files[STOCK].append(llama_quantize(folder / f"stock-{recipe}.gguf", original, imatrix, recipe))
+        files[STOCK].append(stock_file(folder / f"stock-{recipe}.gguf", original, imatrix, recipe))
         ours = lamq(folder / f"{given.label}-{recipe}.gguf", "compile", model, "--like", recipe, *options, "-o")
         files[given.label].append(ours)
         if given.their_encoder:
-            path = llama_quantize(ours.with_stem(f"{ours.stem}-types"), original, imatrix, "Q8_0", like=ours)
+            path = stock_file(ours.with_stem(f"{ours.stem}-types"), original, imatrix, "Q8_0", like=ours)
             files.setdefault("our types, llama.cpp's encoder", []).append(path)
     return {curve: paths for curve, paths in files.items() if paths}
 
@@ -87,34 +84,19 @@ def score_files(given, paths):
     return {path: scores[keys[path]] for path in paths}
 
 
-def stock_kl(points, size):
-    """Between the best stock files, on a line in (bytes, log KL). Being up to 1% smaller than one earns nothing."""
-    best = [(x, y) for x, y in sorted(points) if all(y < other for at, other in points if at < x)]
-    near = [y for x, y in best if 0.99 * x <= size <= x]
-    between = [y * (v / y) ** ((size - x) / (u - x)) for (x, y), (u, v) in pairwise(best) if x <= size <= u]
-    return next(iter(near + between), math.nan)
-
-
 def report(given, files, scores):
     def points(curve, text):
-        return sorted((path.stat().st_size, scores[path][text]) for path in files[curve])
+        return [Point(path.stat().st_size, scores[path][text]) for path in files[curve]]
 
     names = [Path(text.rpartition(":")[0]).name for text in given.text]
     print("| File | Bytes |", *(f"KL, {name} | Gain |" for name in names), "\n|---|---|" + "---|---|" * len(names))
     for path, kl in scores.items():
         size = path.stat().st_size
-        cells = (f"{kl[text]:.5f} | {stock_kl(points(STOCK, text), size) / kl[text]:.2f} |" for text in given.text)
+        cells = (f"{kl[text]:.5f} | {kl_at(points(STOCK, text), size) / kl[text]:.2f} |" for text in given.text)
         print(f"| {path.name} | {size:,} |", *cells)
-    figure = Figure(figsize=(5 * len(names), 4), layout="constrained")
-    for axes, text, name in zip(figure.subplots(1, len(names), squeeze=False)[0], given.text, names, strict=True):
-        for curve in files:
-            sizes, kls = zip(*points(curve, text), strict=True)
-            axes.semilogy([size / 1e6 for size in sizes], kls, "s" if curve == "public" else "o-", label=curve)
-        axes.set(xlabel="File size, MB", ylabel="KL from the original, nats a token", title=name)
-        axes.grid(which="both", alpha=0.3)
-        axes.legend()
-    figure.suptitle(given.model)
-    figure.savefig(given.folder / "curve.png", dpi=120)
+    titles = {text: f"{given.model}: {name}" for text, name in zip(given.text, names, strict=True)}
+    panels = {title: {curve: points(curve, text) for curve in files} for text, title in titles.items()}
+    draw(given.folder / "curve.png", panels, loose=["public"])
 
 
 def main():

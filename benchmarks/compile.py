@@ -1,9 +1,10 @@
 """Time the command line on one model, in seconds and in T, and leave the files that it wrote in a folder.
 
-python benchmarks/compile.py MODEL FOLDER [--like RECIPE...] [--effort EFFORT]
+python benchmarks/compile.py MODEL FOLDER [--like RECIPE...] [--effort EFFORT] [--ladder RUNG...]
 
 T is one plain transformers forward pass over 64 windows of 512 tokens, in the machine's fastest float type and at its
-fastest batch size. Measuring starts from an empty cache, and each compile reuses its profile.
+fastest batch size. Measuring starts from an empty cache, and each compile reuses its profile. A ladder starts
+from an empty cache too.
 """
 
 import argparse
@@ -49,6 +50,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--like", nargs="+", default=["Q4_K_M"])
     parser.add_argument("--effort", default="default")
+    parser.add_argument("--ladder", nargs="+", metavar="RUNG")
     given = parser.parse_args()
     given.folder.mkdir(exist_ok=True)
     unit, profile = forward_seconds(given.model), given.folder / f"{given.effort}.json"
@@ -71,6 +73,13 @@ def main() -> None:
             note = "{bytes:,} bytes; KL predicted {predicted_kl:.5f}, measured {measured_kl:.5f}".format_map(built)
             report(f"compile --like {recipe}, profile cached", seconds, note)
             report("the same plus measure", seconds + measuring)
+    if given.ladder:
+        with tempfile.TemporaryDirectory() as cache:
+            os.environ["LAMQ_CACHE"] = cache
+            options = "--effort", given.effort, "--rungs", *given.ladder, "-o", given.folder / "ladder", "--json"
+            whole, output = lamq("ladder", given.model, *options)
+        note = f"{len(json.loads(output)['rungs'])} kept; {whole / (seconds + measuring):.2f} times the last compile"
+        report(f"ladder of {len(given.ladder)} rungs", whole, note)
     report("plan", lamq("plan", profile, "--like", given.like[0], "-o", given.folder / "plan.json")[0])
     report("--help", lamq("--help")[0])
 
