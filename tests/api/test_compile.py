@@ -10,7 +10,7 @@ from support.tiny import TEXT, edit_json, save_model
 
 import lookatmyquant
 from lookatmyquant import InputError
-from lookatmyquant.building import gguf
+from lookatmyquant.building import files
 from lookatmyquant.building.layers import Builder
 from lookatmyquant.formats.write import write_gguf
 from lookatmyquant.model.source import open_source
@@ -67,7 +67,7 @@ def test_each_tensor_has_the_planned_type_after_an_edit(little_profile, tmp_path
 
 def test_a_missed_max_kl_is_planned_again_keeping_pins(little_profile, tmp_path):
     plan = lookatmyquant.plan(little_profile, max_kl=0.05, pin="blk.0.attn_q=F16")
-    real, calls = gguf.check_gguf, []
+    real, calls = files.check_file, []
 
     def twice_as_bad(*arguments):
         score = real(*arguments)
@@ -75,7 +75,7 @@ def test_a_missed_max_kl_is_planned_again_keeping_pins(little_profile, tmp_path)
         return score.model_copy(update={"kl": 2 * score.kl})
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(gguf, "check_gguf", twice_as_bad)
+        patch.setattr(files, "check_file", twice_as_bad)
         built = lookatmyquant.build(plan, tmp_path / "b.gguf")
     assert 0.035 < built.measured_kl <= 0.05 and built.bytes > plan.bytes and 2 <= len(calls) <= 3
     assert types_in(built.path)["blk.0.attn_q.weight"] == "F16"

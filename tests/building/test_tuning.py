@@ -8,13 +8,14 @@ from support.tiny import TEXT
 
 import lookatmyquant
 from lookatmyquant import progress
-from lookatmyquant.building import layers, tuning
+from lookatmyquant.building import tuning
 from lookatmyquant.building.adjustable import Adjustable
 from lookatmyquant.building.layers import Builder
 from lookatmyquant.effort import SETTINGS, Effort
 from lookatmyquant.formats.write import write_gguf
 from lookatmyquant.machine import resources
 from lookatmyquant.machine.journal import Journal, scratch
+from lookatmyquant.measuring import alone
 from lookatmyquant.measuring.subject import Subject
 from lookatmyquant.model.source import open_source
 
@@ -93,8 +94,8 @@ def test_tuning_lowers_the_kl_and_carries_on_after_a_stop(plan, untuned, tmp_pat
 
 @pytest.mark.parametrize(("per_column", "windows"), [(0, 16), (2, 32), (100, 64)])
 def test_wide_matrices_are_fitted_on_extra_text(per_column, windows, plan, tiny_model, monkeypatch):
-    monkeypatch.setattr(layers, "TOKENS_A_COLUMN", per_column)
-    found = layers.fitted_windows(plan.calibration, Subject.of(open_source(tiny_model), resources.Machine()).pieces)
+    monkeypatch.setattr(alone, "TOKENS_A_COLUMN", per_column)
+    found = alone.fitted_windows(plan.calibration, Subject.of(open_source(tiny_model), resources.Machine()).pieces)
     assert found.tolist() == [*plan.calibration.fit.tolist(), *plan.calibration.extra.tolist()][:windows]
 
 

@@ -22,6 +22,7 @@ Pins = str | Iterable[str] | Mapping[str, str]
 
 Programs = object  # a program as text or as a word, or a list of them
 
+MAX_WINDOWS = 100_000
 METHODS = ("curvature", "probe", "direct")
 DEVICES = ("auto", "cpu", "cuda", "mps")
 

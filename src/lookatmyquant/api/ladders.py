@@ -10,6 +10,7 @@ from ..errors import InputError
 from ..planning.tiers import TIERS, known_tier
 from ..reporting.ladder import Rung, Verdict
 from .arguments import (
+    MAX_WINDOWS,
     Method,
     PathLike,
     Paths,
@@ -26,7 +27,7 @@ from .devices import or_on_the_cpu
 from .folders import Folder
 from .summaries import Grid
 
-FEWEST_WINDOWS, MAX_WINDOWS = 2, 100_000  # the canary's noise is found across windows
+FEWEST_WINDOWS = 2  # the canary's noise is found across windows
 
 
 class Order(NamedTuple):

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import torch
 
-from ..building.layers import tokens_wanted
 from ..building.tuning import tuning_bytes, tuning_home
 from ..codes.matmul import linear
 from ..codes.rescaling import error_at
@@ -17,6 +16,7 @@ from ..effort import Settings
 from ..machine.cache import cache_folder
 from ..machine.journal import bytes_kept
 from ..machine.resources import PROGRAM_BYTES, Machine, check_disk, gigabytes
+from ..measuring.alone import tokens_wanted
 from ..measuring.subject import Subject
 from ..model.flow import BY_TOKEN, RECURRENT
 from ..model.hub import bytes_to_fetch

@@ -16,14 +16,14 @@ from ..score.kl import Scorer, scoring, summary
 from ..text.choice import scoring_text
 from ..text.scoring import WINDOW, scoring_windows
 from ..text.tokens import window_length
-from .arguments import PathLike, Paths, as_base, as_count, as_paths, as_resources, as_seed
+from .arguments import MAX_WINDOWS, PathLike, Paths, as_base, as_count, as_paths, as_resources, as_seed
 from .candidates import Candidate, as_places, as_sides, cache_types, open_candidate
 from .devices import or_on_the_cpu
 from .needs import scoring_needs
 from .results import Evaluation, FileScore
 from .tasks import as_questions, exam_of
 
-WINDOWS, MAX_WINDOWS = 16, 100_000
+WINDOWS = 16
 MAX_CONTEXT = 32_768
 
 

@@ -161,6 +161,7 @@ def build_plan(subject: Subject, plan: Plan, output: Output, pins: Sequence[Pin]
     return Built(
         **dict(written),
         predicted_kl=plan.predicted_kl,
+        guessed=plan.guessed,
         measured_kl=score.kl,
         measured_kl_error=score.kl_error,
         cache=Counter(plan.cache.values()),

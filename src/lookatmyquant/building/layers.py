@@ -19,6 +19,7 @@ from ..grammar.curvature import SAMPLE, Curvature, with_lookup
 from ..grammar.rows import RowFeedback
 from ..machine.heap import release_memory
 from ..machine.journal import Journal
+from ..measuring.alone import fitted_windows, token_shares
 from ..measuring.outputs import row_feedbacks
 from ..measuring.subject import Subject
 from ..model.flow import Flow, distinct
@@ -35,28 +36,9 @@ from .replay import Replay, Runner, summed
 Placed = tuple[Piece, Any, Encoded]  # with the index of its rows in the piece's matrix
 Statistics = tuple[Curvature | ExpertMoments, list[Tensor]]  # of a stage: its H, and any drift in two halves
 
-TOKENS_A_COLUMN = 32  # with fewer, H and the cross term fit their own tokens noticeably better than other text
-
-
-def tokens_wanted(pieces: Pieces) -> int:
-    return TOKENS_A_COLUMN * max(piece.width for piece in pieces.all)
-
-
-def fitted_windows(calibration: Calibration, pieces: Pieces) -> Tensor:
-    """The fit windows, then as many extra ones as the widest matrix needs."""
-    fit, _, *extra = map(torch.from_numpy, calibration.windows)
-    return torch.cat([fit, *extra])[: max(len(fit), tokens_wanted(pieces) // fit.shape[1])]
-
 
 def fitted_batches(calibration: Calibration | None, pieces: Pieces) -> list[Tensor]:
     return batched(fitted_windows(calibration, pieces)) if calibration else []
-
-
-def token_shares(calibration: Calibration, stage: Stage, batches: list[Tensor], stack: Stack) -> tuple[Tensor, ...]:
-    """For each of the fitted batches, its tokens' weights."""
-    emphasis = torch.from_numpy(calibration.emphasis[stage.kind]).float().exp().to(stack.device)
-    unmeasured = emphasis.mean(0).expand(sum(map(len, batches)) - len(emphasis), -1)  # by their position alone
-    return torch.cat([emphasis, unmeasured]).flatten().split(batches[0].numel())
 
 
 def metric_of(moments: Any, calibration: Calibration, stage: Stage, head: bool) -> Curvature | ExpertMoments:
@@ -188,11 +170,15 @@ class Builder:
             return curvature.agreement(*(lost(drift, 1, sample, weights) for drift in drifts))
 
         crosses: list[Any] = [None] * len(group.pieces)
-        if drifts:
+        if drifts and not self._is_tied(step):
             shares, drift = list(map(trust, group.pieces)), drifts.pop().add_(drifts.pop())
             crosses = [partial(lost, drift, share) for share in shares]
         for piece, cross in zip(group.pieces, crosses, strict=True):
             yield from self._blocks(piece, self._reader(piece, exact, None), curvature, cross=cross)
+
+    def _is_tied(self, step: int) -> bool:
+        """A tied table has no cross term, which would also move the lookups that the layers were fitted to."""
+        return step == self.stack.head and self.pieces.trace.tied
 
     def _statistics(self, stage: Stage, original: Replay, quantized: Replay, by_outputs: bool) -> Statistics:
         return self._sums(stage, original, quantized, by_outputs, self._original.waiting(original.step))
@@ -202,7 +188,7 @@ class Builder:
     ) -> Statistics:
         """`wanted` are the original's items. The even and the odd batches each have a drift, to see if they agree."""
         assert self.calibration
-        shares = token_shares(self.calibration, stage, self._batches, self.stack)[:: self.every]
+        shares = token_shares(self.calibration, stage.kind, self._batches, self.stack.device)[:: self.every]
         items = zip(wanted, self._quantized.waiting(original.step), shares, strict=True)
         moments: Any = ExpertMoments() if stage.routed else Moments()
         drifts: list[Tensor] = []

@@ -22,6 +22,7 @@ from ..effort import Settings
 from ..formats.pieces import Group, Piece
 from ..grammar.curvature import Curvature, damped
 from ..machine.journal import Journal
+from ..measuring.alone import token_shares
 from ..measuring.subject import Subject
 from ..model.products import ExpertMoments, Moments
 from ..model.stack import Held
@@ -29,7 +30,7 @@ from ..model.trace import Stage
 from ..planning import Calibration
 from ..progress import track
 from .blocks import Encoded
-from .layers import Builder, Original, Placed, Statistics, fitted_batches, metric_of, steps_left, token_shares
+from .layers import Builder, Original, Placed, Statistics, fitted_batches, metric_of, steps_left
 from .replay import Arrival, Replay, Runner, moments_of, weighted_inputs
 from .tuning import mean_error
 
@@ -104,7 +105,9 @@ class Lead:
     def _metric(self, replay: Replay, calibration: Calibration) -> Curvature | ExpertMoments:
         stack, stage = self._subject.stack, replay.groups[replay.position].stage
         items = zip(
-            self._runner.waiting(replay.step), token_shares(calibration, stage, self._batches, stack), strict=True
+            self._runner.waiting(replay.step),
+            token_shares(calibration, stage.kind, self._batches, stack.device),
+            strict=True,
         )
         moments: Any = ExpertMoments() if stage.routed else Moments()
         for i, (part, arrival) in enumerate(self._subject.machine.map(partial(_led, replay), items)):
@@ -146,9 +149,7 @@ class Follower(Builder):
 
     def _statistics(self, stage: Stage, original: Replay, quantized: Replay, by_outputs: bool) -> Statistics:
         metric = self.lead.metrics[original.position]
-        # A tied table's cross term would also move its lookups. Without one, files that agree on its type share it.
-        tied = original.step == self.stack.head and self.pieces.trace.tied
-        if isinstance(metric, ExpertMoments) or tied or not self._quantized.flow.tokens:
+        if isinstance(metric, ExpertMoments) or self._is_tied(original.step) or not self._quantized.flow.tokens:
             return metric, []
         arrivals = self.lead.arrivals(original.position)
         own, drifts = self._sums(stage, _Recalled(**vars(original)), quantized, by_outputs, arrivals)

@@ -17,7 +17,13 @@ def make_parser() -> ArgumentParser:
     def verb(name: str, summary: str, output: str | None = None) -> ArgumentParser:
         command = verbs.add_parser(name, help=summary, description=summary, argument_default=SUPPRESS)
         if output:
-            command.add_argument("-o", "--output", required=True, metavar=output, help="the file to write")
+            command.add_argument(
+                "-o",
+                "--output",
+                required=True,
+                metavar=output,
+                help=f"the {'folder' if output == 'FOLDER' else 'file'} to write",
+            )
         command.add_argument("--json", action="store_true", help="print the result as one JSON object")
         return command
 

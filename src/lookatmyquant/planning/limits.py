@@ -42,7 +42,8 @@ def limits_of(layout: Layout, menus: Menus, budget: Budget, smallest: int) -> li
     limits, max_bytes = [], budget.max_bytes(layout)
     if max_bytes is not None:
         # A stock file from another converter may describe itself in fewer bytes, so stay a little below ours.
-        margin = min(1024, max_bytes // 10_000, max_bytes - smallest) if budget.like or budget.tier else 0
+        stock = budget.like or budget.tier not in (None, "Q8_0")  # that rung has no slack to give up
+        margin = min(1024, max_bytes // 10_000, max_bytes - smallest) if stock else 0
         limits.append(Limit(price_on(DISK, layout), 8 * (max_bytes - margin - layout.fixed_bytes), budget.text))
     if (most := max_price(layout, budget)) is not None:
         most -= budget.target.fixed_price(layout)
