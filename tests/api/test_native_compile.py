@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 import torch
 from support.families import save_family
-from support.tiny import TEXT
+from support.tiny import TEXT, save_model
 
 import lookatmyquant
 from lookatmyquant import InputError
@@ -92,6 +92,28 @@ def test_without_text_every_bucket_has_the_same_bits(tiny_model, tmp_path):
     built = lookatmyquant.compile(tiny_model, tmp_path / "a.lamq", like="Q4_K_M", calibration="none")
     assert built.measured_kl < 0.1
     assert len([t for t in lookatmyquant.inspect(built.path).tensors if "embed" in t.name]) == 1
+
+
+NARROW = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
+
+
+def test_attention_beside_the_mlp_is_measured(text, tmp_path):
+    model = save_model(tmp_path, kind="phi", **NARROW)
+    profile = lookatmyquant.measure(model, menu="native", calibration=text, effort="fast")
+    assert profile.damages["model.layers.0.mlp.fc1.weight"]["TR3"] > 0
+
+
+def test_a_head_of_another_name_is_not_taken_for_the_table(tmp_path):
+    model = save_model(tmp_path, kind="biogpt", tie_word_embeddings=False, **NARROW)
+    with pytest.raises(InputError, match="head is output_projection"):
+        lookatmyquant.compile(model, tmp_path / "a.lamq", bpw=6, calibration="none")
+
+
+def test_without_text_a_program_is_tried_on_whole_matrices(tmp_path):
+    model = save_model(tmp_path, **NARROW)
+    profile = lookatmyquant.measure(model, menu="native", program="svd(32)", calibration="none", effort="fast")
+    menu = profile.damages["model.layers.0.mlp.up_proj.weight"]
+    assert menu["svd(32)"] > 3 * menu["TR3"]
 
 
 @pytest.mark.parametrize(

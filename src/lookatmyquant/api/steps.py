@@ -25,6 +25,7 @@ from ..model.equivalent import Equivalent, check_rewritable, possible_widths, re
 from ..model.source import Source, open_source
 from ..planning import BaseId, Budget, Pin, Plan, Profile, check_feasible, kept_choices, replan
 from ..planning.allocate import smallest_types
+from ..planning.menus import is_program
 from ..progress import say
 from ..text.calibration import Windows, origin_of
 from ..text.choice import calibration_text
@@ -98,7 +99,7 @@ def build(plan: Plan, output: Output, model: PathLike | None, base: Path | None,
             f"{base} is not the base that this plan was measured with: its metadata or tensors differ. "
             "Name the right one with --base, or measure and plan again."
         )
-    menu = Menu(plan.native, tuple(plan.programs))
+    menu = Menu(plan.native, tuple(_programs(plan)))
     with opened(Equivalent(source, plan.rewrite) if plan.rewrite else source, resources, menu) as subject:
         tokens = plan.calibration.fit.size + plan.calibration.check.size if plan.calibration else 0
         needs = compiling_needs(subject, SETTINGS[plan.effort], tokens, plan.bytes, measuring=False)
@@ -143,6 +144,16 @@ def _possible(subject: Subject, rewrite: bool, check: Callable[[Subject], None])
     if not passed:
         raise refusal
     return passed
+
+
+def _programs(plan: Plan) -> list[str]:
+    """Those on the menu of a build. Planning again, after a missed `max_kl`, may take any that was measured."""
+    if plan.max_kl is None or not (profile := plan.profile()):
+        return plan.programs
+    measured = dict.fromkeys(kind for menu in profile.damages.values() for kind in menu if is_program(kind))
+    if stray := next((program for program in plan.programs if program not in measured), None):
+        raise InputError(f"A plan for --max-kl cannot take {stray}, which was not measured. Measure with --program.")
+    return list(measured)
 
 
 def build_plan(subject: Subject, plan: Plan, output: Output, pins: Sequence[Pin] | None = None) -> Built:

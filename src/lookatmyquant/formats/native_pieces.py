@@ -17,9 +17,11 @@ from ..model.trace import Stage, Trace
 from ..planning import Layout, Tensor
 from ..planning.layout import Coding
 from ..planning.menus import BAND
+from ..progress import say
 from .native import stored_shape
-from .native_write import header_bound, kept_format
+from .native_write import header_bound, kept_format, program_header
 from .pieces import Group, Piece, Pieces, described, gguf_pieces, offsetting
+from .slot import LARGE, listed
 
 FIRST_BUCKET = 256
 EXPERT_GROUPS = 4
@@ -46,6 +48,10 @@ def native_pieces(source: Source, trace: Trace, programs: Sequence[str]) -> Piec
     if unused := [text for text in programs if not any(t.native and text in t.native.programs for t in tensors)]:
         program_bytes(unused[0], *tensors[-1].shape[-2:])  # raises its reason
     coded = {tensor.sources[0] for tensor in tensors}
+    if left := [
+        n for n, shape in source.shapes.items() if n not in coded and shape[1:] and math.prod(shape) >= 16 * LARGE
+    ]:
+        say(f"These are not run as plain matrices, so they are not quantized: {listed(left)}.")
     tensors += [
         Tensor(name=name, sources=(name,), shape=(math.prod(shape),), fixed=kept_format(source, name).upper())
         for name, shape in source.shapes.items()
@@ -98,7 +104,9 @@ def _tensor(piece: Piece, programs: Sequence[str], *also: str) -> Tensor:
     stack, sizes = () if piece.experts is None else (len(piece.experts),), {}
     for text in programs:
         with suppress(InputError):  # it may suit other shapes
-            sizes[text] = math.prod(stack) * program_bytes(text, len(piece.rows), piece.width)
+            sizes[text] = math.prod(stack) * (
+                program_bytes(text, len(piece.rows), piece.width) + program_header(text, piece.name)
+            )
     parts = len(piece.blocks()) if piece.bucket else math.prod(stack)
     return Tensor(
         name=piece.name,

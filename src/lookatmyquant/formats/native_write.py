@@ -54,15 +54,17 @@ def kept_format(source: Source, name: str) -> Wide:
     return "f32" if len(source.shapes[name]) == 1 else floats_of(source, name)
 
 
+def program_header(program: str, name: str) -> int:
+    """The most that a user's program adds to the header beyond that."""
+    return (program.count("(") + 5) * (NODE_BYTES + len(program) + len(name))
+
+
 def header_bound(source: Source, tensors: Iterable[Planned]) -> int:
-    """The most that a file of these tensors holds besides their data, whatever their types."""
+    """The most that a file of these tensors holds besides their data, whatever their types on the menu."""
 
     def entries(tensor: Planned) -> int:
         coding = tensor.native
-        if not coding:
-            return NODE_BYTES
-        own = [(text.count("(") + 8) * (NODE_BYTES + len(text) + len(tensor.name)) for text in coding.programs]
-        return coding.parts * max([(3 + coding.table) * (NODE_BYTES + len(tensor.name)), *own])
+        return coding.parts * (3 + coding.table) * (NODE_BYTES + len(tensor.name)) if coding else NODE_BYTES
 
     files = sum(len(content) + NODE_BYTES + 12 * len(name) for name, content in source.files().items())
     return 4096 + 64 * source.config.num_hidden_layers + files + sum(entries(t) + 2 * len(t.name) + 48 for t in tensors)

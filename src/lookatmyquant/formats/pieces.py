@@ -102,9 +102,10 @@ def offsetting(groups: Sequence[Group], trace: Trace, step: int) -> tuple[list[P
     """The pieces whose rows may make up for each other, and the matrix that ends their part of the layer."""
     if not groups or not ENTRY < step < len(trace.stages):
         return [], ""
-    part = re.split(rf"(?<=\.{step}\.)([^.]+\.)", groups[0].stage.name, maxsplit=1)
-    *inner, last = [group for group in groups if group.stage.name.startswith("".join(part[:2]))]
-    pieces = [piece for group in inner if not group.stage.routed for piece in group.pieces]
+    prefix = "".join(re.split(rf"(?<=\.{step}\.)([^.]+\.)", groups[0].stage.name, maxsplit=1)[:2])
+    *inner, last = [group for group in groups if group.stage.name.startswith(prefix)]
+    # Where the MLP runs beside the attention, its first matrix is in the same stage.
+    pieces = [p for group in inner if not group.stage.routed for p in group.pieces if p.weight.startswith(prefix)]
     return [piece for piece in pieces if len(piece.rows) % BAND == 0], last.stage.linears[0]
 
 

@@ -4,6 +4,7 @@ import torch
 
 from ..effort import Settings
 from ..model.source import HEAD
+from ..planning.menus import is_program
 from ..progress import track
 from .menus import in_blocks, menu_of
 from .subject import Subject
@@ -25,15 +26,19 @@ def by_weights(subject: Subject, settings: Settings) -> Damages:
             rows = source.tensor(name, _spaced(piece.rows, settings.sample_rows))
         else:
             menu = menu_of(piece, pieces.layout, [weight := source.tensor(name)])
-            rows = _spaced(piece.matrix(weight)[..., piece.rows, :].flatten(0, -2), settings.sample_rows)
+            matrices = piece.matrix(weight)[..., piece.rows, :]
+            rows, whole = _spaced(matrices.flatten(0, -2), settings.sample_rows), matrices[(0,) * (matrices.ndim - 2)]
         rows = centred(piece, piece.ordered(rows)).double()
         cost = stack.head * (HEAD_COST * head + LOOKUP_COST * (piece.name in tables)) or 1
         if piece.bucket or piece.experts is not None:  # no text says which are used most
             cost *= len(piece.rows if piece.experts is None else piece.experts) / source.shapes[piece.parameter][0]
-        errors = {program: error_of(rows, None, program, settings.tries) for program in menu}
-        size = rows.square().sum().item() or 1
-        damages[piece.name] = {program: cost * error.square().sum().item() / size for program, error in errors.items()}
+        tried = {program: whole.double() if is_program(program) else rows for program in menu}  # a user's may mix rows
+        damages[piece.name] = {program: cost * _relative(x, program, settings) for program, x in tried.items()}
     return damages
+
+
+def _relative(rows: torch.Tensor, program: str, settings: Settings) -> float:
+    return error_of(rows, None, program, settings.tries).square().sum().item() / (rows.square().sum().item() or 1)
 
 
 def _spaced(rows: torch.Tensor, count: int) -> torch.Tensor:

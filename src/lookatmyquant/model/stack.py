@@ -78,6 +78,10 @@ class Stack:
             raise InputError(f"A {model.config.model_type} model has no plain table of tokens. Use another model.")
         self.caches = install_caches(self.layers, dict(cache))
         self.head_weight = next(name for name, site in self.sites.items() if site is model.get_output_embeddings())
+        if self.head_weight != HEAD and not getattr(config, "tie_word_embeddings", False):
+            raise InputError(
+                f"A {config.model_type} model's head is {self.head_weight}, not {HEAD}. Use another model."
+            )
         self._names: dict[int, list[str]] = {step: [] for step in range(ENTRY, depth)}
         for name in model.state_dict().keys():  # noqa: SIM118
             if name not in (*self.tables, self.head_weight):

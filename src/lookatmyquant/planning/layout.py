@@ -90,6 +90,7 @@ def check_fits(tensor: Tensor, type_name: str) -> None:
         reason = f"its blocks of {BLOCKS[type_name][0]} weights do not divide rows of {tensor.shape[-1]}"
     elif tensor.native and type_name in TRELLISES:
         reason = f"a trellis needs a multiple of {BAND} rows and of {STRIDE} columns, and a table needs two bits"
+        reason += " (a later pin such as '*#0=LM4' can set the first bucket apart)" * tensor.native.table
     else:
         reason = f"it is not on its menu in a {'native' if tensor.native else 'GGUF'} file"
     raise InputError(f"{type_name} does not fit {tensor.name}: {reason}. Choose from {', '.join(types)}.")

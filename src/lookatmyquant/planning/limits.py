@@ -63,8 +63,8 @@ def max_price(layout: Layout, budget: Budget) -> int | None:
         return None
     if budget.target.context and not (layout.caches or layout.state_bytes):
         raise InputError(
-            "This target prices the cache, and the profile does not describe one. "
-            "Measure again, or give a target whose context is 0."
+            "This target prices the cache, and the profile does not describe one: it is from before 0.3.0, or the "
+            "model has attention code of its own. Measure again if it is old, or give a target whose context is 0."
         )
     return budget.target.uniform_price(layout, bits)
 

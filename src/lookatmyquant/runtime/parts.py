@@ -11,6 +11,8 @@ from ..codes.matmul import linear
 from .matrix import Matrix
 from .sides import Side, through
 
+FEW_PARTS = 160  # a per-layer table has more, and reading a row of each would cost more than a wait
+
 
 @dataclass(frozen=True)
 class Plain:
@@ -65,7 +67,7 @@ class Parts:
         if self.places is None:
             return self.parts[0].rows(chosen)
         places = self.places.index_select(0, chosen)
-        if not len(chosen) or (len(chosen) == 1 and not chosen.is_cpu):
+        if not len(chosen) or (len(chosen) == 1 and not chosen.is_cpu and len(self.parts) <= FEW_PARTS):
             return self._from_every_part(places)
         found, order = [], places.argsort()
         for part, own in self._counted(places[order]):
