@@ -124,9 +124,17 @@ def judged(ours: Mapping[str, Scored], stock: Mapping[str, Scored], parameters: 
     )
 
 
-def verdict_path(layout: Layout, method: Method, rungs: Iterable[str], windows: int) -> Path:
+def verdict_path(
+    layout: Layout, method: Method, rungs: Iterable[str], windows: int, split_size: int | None = None
+) -> Path:
     """A verdict holds for any model of these shapes, but only if it is planned and judged in the same way."""
-    planning = method.effort, method.files is None, bool(method.prior), [*map(digest, method_inputs(method))]
+    planning = (
+        method.effort,
+        method.files is None,
+        bool(method.prior),
+        split_size,
+        [*map(digest, method_inputs(method))],
+    )
     return cache_path(".canary.json", shape_key(layout), planning, sorted(rungs), windows, has_quantizer(method))
 
 

@@ -58,7 +58,8 @@ def compile(
     if how.files is None and (limit.max_kl is not None or (limit.quantizes_cache and not how.guide)):
         raise InputError(f"{limit.text} needs calibration to predict KL. Drop --calibration none, or give a size.")
     known = how.guide if isinstance(how.guide, Profile) else None
-    if known and limit.quantizes_cache and not known.caches and (known.layout.caches or not known.layout.state_bytes):
+    weighed = limit.quantizes_cache or limit.hardware
+    if known and weighed and not known.caches and (known.layout.caches or not known.layout.state_bytes):
         raise InputError(f"{limit.text} weighs the cache, which {how.profile} did not measure. Give --prior instead.")
     menu = as_menu(is_native(target.path), program, pins, base, rewrite)
     resources = as_resources(device, max_memory, ray)

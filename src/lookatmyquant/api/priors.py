@@ -38,8 +38,14 @@ def prior(profiles: Profile | PathLike | Iterable[Profile | PathLike], output: P
     return Fitted(path=str(path), models=fitted.models, classes=classes)
 
 
+def check_guessable(layout: Layout) -> None:
+    if any(piece.native and piece.native.programs for piece in layout.pieces):
+        raise InputError("A prior cannot guess what a program of your own costs. Drop --prior, or the program.")
+
+
 def announced(prior: Prior, given: bool | Path, layout: Layout) -> str:
     """What to call it, once the user has been told how far to trust it."""
+    check_guessable(layout)
     name = f"the prior {given.name}" if isinstance(given, Path) else "the shipped prior"
     name = name.encode(errors="replace").decode()  # a file's name need not be Unicode
     say(f"Planning from {name}, so any predicted KL is a guess.")

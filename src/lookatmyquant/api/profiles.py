@@ -8,7 +8,6 @@ from functools import partial
 import torch
 
 from ..effort import SETTINGS
-from ..errors import InputError
 from ..machine.resources import open_machine
 from ..measuring.prior import prior_profile, reused_profile
 from ..measuring.profile import measure_profile
@@ -24,7 +23,7 @@ from ..text.choice import calibration_text
 from ..text.writing import windows_at_once
 from .arguments import Menu, Method, Output, Resources
 from .needs import Needs, compiling_needs
-from .priors import announced
+from .priors import announced, check_guessable
 
 
 @contextmanager
@@ -74,8 +73,8 @@ def _check_guide(subject: Subject, method: Method) -> None:
                 f"The profile was made by {f'version {guide.version}' if guide.version else 'an earlier version'}, "
                 f"and this is {VERSION}. Measuring again would follow any change in the encoders."
             )
-    elif guide and any(piece.native and piece.native.programs for piece in layout.pieces):
-        raise InputError("A prior cannot guess what a program of your own costs. Drop --prior, or the program.")
+    elif guide:
+        check_guessable(layout)
 
 
 def checked(needs: Needs, subject: Subject, output: Output | None) -> Needs:

@@ -46,18 +46,19 @@ def ladder(model: PathLike, order: Order, resources: Resources) -> Ladder:
     with opened(source := open_source(model, base=order.base), resources) as subject:
 
         def output(rung: str) -> Output:
-            return Output(folder.path / file_name(source, rung), order.split_size)
+            return Output(folder.path / file_name(source, rung), _split_size(subject, order, rung))
 
         def possible(rung: str) -> None:
             steps.check_possible(subject, Budget.parse(tier=rung), (), output(rung))
 
         def planned(rung: str) -> Plan:
-            plan = plan_parts(profile, Budget.parse(tier=rung), (), order.split_size)
+            plan = plan_parts(profile, Budget.parse(tier=rung), (), output(rung).split_size)
             steps.check_split(subject, plan.pieces, output(rung), plan.max_bytes)
             return plan
 
         rungs = list(_those_that_work(order.rungs, possible, left_out))
         folder.check([CARD, CURVE, *(file_name(source, rung) for rung in rungs)])
+        _ = source.card  # a damaged one is refused before the work
         length = window_length(source, WINDOW)
         texts = {str(path): scoring_windows(path, source.tokenizer, order.windows, length) for path in order.texts}
         if texts and sum(map(len, texts.values())) < FEWEST_WINDOWS:
@@ -86,6 +87,12 @@ def file_name(source: Source, rung: str) -> str:
     """With nothing in it that a file system, a URL or a shell would trip on."""
     name = re.sub(r"[^\w.+-]+", "-", Path(source.name).name).strip(".-") or "model"
     return f"{name.encode()[:LONGEST_NAME].decode(errors='ignore')}-{rung}.gguf"
+
+
+def _split_size(subject: Subject, order: Order, rung: str) -> int | None:
+    """One size is given for all rungs, and those that fit in it stay whole."""
+    layout = subject.pieces.layout
+    return None if tier_bytes(layout, rung) + layout.extra_bytes <= (order.split_size or 0) else order.split_size
 
 
 def _those_that_work(rungs: Iterable[str], make: Callable[[str], Made], left_out: dict[str, str]) -> dict[str, Made]:
@@ -131,7 +138,7 @@ class _Job:
     left_out: dict[str, str]
 
     def run(self, plans: dict[str, Plan], tried: dict[str, Plan], windows: int) -> Ladder:
-        kept = canary.verdict_path(self.profile.layout, self.order.method, tried, windows)
+        kept = canary.verdict_path(self.profile.layout, self.order.method, tried, windows, self.order.split_size)
         if verdict := canary.recalled(kept):
             say("Using the canary's verdict on an earlier model of these shapes.")
         else:
@@ -156,7 +163,7 @@ class _Job:
     def _stock(self, rung: str) -> Plan:
         if rung not in RECIPES:
             raise InputError(f"Our layouts lost the canary, and llama.cpp has none for {rung}. Choose other rungs.")
-        return stock_plan(self.profile, rung, self.order.split_size)
+        return stock_plan(self.profile, rung, _split_size(self.subject, self.order, rung))
 
     def _path(self, rung: str) -> Path:
         return self.staging / file_name(self.subject.source, rung)
@@ -190,7 +197,7 @@ class _Job:
 
     def _rung(self, name: str, plan: Plan, scored: Scored) -> Rung:
         source, layout, path = self.subject.source, self.profile.layout, self._path(name)
-        written = steps.published(source, path, Output(path, self.order.split_size))
+        written = steps.published(source, path, Output(path, _split_size(self.subject, self.order, name)))
         contexts = {tokens: whole_cells(tokens) for tokens in (window_length(source, most) for most in CONTEXTS)}
         return Rung(
             **dict(scored.score),

@@ -48,10 +48,14 @@ def compile(
     method: Method,
     resources: Resources,
 ) -> Built:
-    check = partial(check_possible, budget=budget, pins=pins, output=output)
+    cached = method.files is not None or method.guide is not None
+    check = partial(check_possible, budget=budget, pins=pins, output=output, cached=cached)
     with opened(open_source(model, base=base), resources, menu) as subject:
         shapes, layout = _possible(subject, method.rewrite, check), subject.pieces.layout
-        size = min(budget.max_bytes(layout) or layout.parameters, 4 * layout.parameters + layout.header_bytes)
+        size = min(
+            budget.max_bytes(layout) or _likely_bytes(budget, layout.parameters),
+            4 * layout.parameters + layout.header_bytes,
+        )
         text = text_of(shapes[-1], method, output, size)
         subject, profile = profile_of(subject, shapes, text, method, budget, pins)
         plan_of = partial(plan_parts, budget=budget, pins=pins, limit=output.split_size)
@@ -122,11 +126,11 @@ def convert(model: PathLike, base: Path | None, output: Output) -> Written:
         return published(source, unfinished, output)
 
 
-def check_possible(subject: Subject, budget: Budget, pins: Sequence[Pin], output: Output) -> None:
+def check_possible(subject: Subject, budget: Budget, pins: Sequence[Pin], output: Output, cached: bool = True) -> None:
     """Refuse, with no measuring, what no plan could meet."""
     layout = subject.pieces.layout
     check_split(subject, smallest_types(layout, pins), output)
-    check_feasible(with_parts(layout, budget, pins, output.split_size), budget, pins)
+    check_feasible(with_parts(layout, budget, pins, output.split_size), budget, pins, cached)
 
 
 def _possible(subject: Subject, rewrite: bool, check: Callable[[Subject], None]) -> list[Subject]:
@@ -144,6 +148,13 @@ def _possible(subject: Subject, rewrite: bool, check: Callable[[Subject], None])
     if not passed:
         raise refusal
     return passed
+
+
+def _likely_bytes(budget: Budget, parameters: int) -> int:
+    """Where the budget sets no ceiling on the file."""
+    if budget.hardware:
+        return min(2 * parameters, sum(budget.hardware.rooms.values()))
+    return int(parameters * (budget.bpw or 8) / 8)
 
 
 def _programs(plan: Plan) -> list[str]:

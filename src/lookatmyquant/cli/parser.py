@@ -80,7 +80,7 @@ def make_parser() -> ArgumentParser:
     command.add_argument("--types", nargs="+", action="extend", metavar="TYPE", help="default: the whole menu")
     command.add_argument("--threads", type=int, metavar="N", help="default: llama.cpp's")
 
-    command = verb("prior", "fit a prior to profiles, for --prior", "PRIOR.json")
+    command = verb("prior", "fit a prior to profiles, for --prior-file", "PRIOR.json")
     command.add_argument("profiles", nargs="+", metavar="PROFILE", help="files from `lamq measure`")
 
     command = verb("report", "show why a plan is as it is, on one page", "PAGE.html")
@@ -177,8 +177,9 @@ def _measuring(command: ArgumentParser) -> None:
 
 
 def _prior(command: ArgumentParser) -> None:
-    command.add_argument("--prior", action="store_true", help="plan from shapes alone, with no measuring")
-    command.add_argument("--prior-file", dest="prior", metavar="FILE", help="the same, with a prior from `lamq prior`")
+    either = command.add_mutually_exclusive_group()
+    either.add_argument("--prior", action="store_true", help="plan from shapes alone, with no measuring")
+    either.add_argument("--prior-file", dest="prior", metavar="FILE", help="the same, with a prior from `lamq prior`")
 
 
 def _profile(command: ArgumentParser) -> None:

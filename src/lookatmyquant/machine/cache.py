@@ -33,5 +33,5 @@ def cache_key(*inputs: object) -> str:
 @cache
 def code_digest() -> str:
     """Results depend on this package's code and text too, so an upgrade never reuses a stale one."""
-    files = sorted(path for path in Path(__file__).parents[1].rglob("*") if path.suffix in (".py", ".jsonl"))
+    files = sorted(path for path in Path(__file__).parents[1].rglob("*") if path.suffix in (".py", ".jsonl", ".json"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()

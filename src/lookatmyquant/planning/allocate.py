@@ -23,10 +23,10 @@ SAFETY = 0.95  # aim a little lower after a miss, since each try costs a whole b
 HEADER_SLACK = 1024  # a model that has moved may have a longer name
 
 
-def check_feasible(layout: Layout, budget: Budget, pins: Sequence[Pin] = ()) -> None:
-    """Refuse, with no measuring, pins and budgets that no plan could meet."""
+def check_feasible(layout: Layout, budget: Budget, pins: Sequence[Pin] = (), cached: bool = True) -> None:
+    """Refuse, with no measuring, pins and budgets that no plan could meet. `cached`: the caches will be weighed."""
     pieces = {piece.name: dict.fromkeys(fitting_types(piece), 0.0) for piece in layout.pieces}
-    caches = {cache.name: dict.fromkeys(cache.types(layout.native), 0.0) for cache in layout.caches}
+    caches = {cache.name: dict.fromkeys(cache.types(layout.native), 0.0) for cache in layout.caches if cached}
     menus = _menus(layout, pieces, caches, budget, pins)
     if budget.hardware:
         Fitting(layout, menus, budget).placed()

@@ -57,6 +57,11 @@ class Plan(Stored):
         """Users' own, among the pieces' types."""
         return list(dict.fromkeys(known_type(kind, "") for kind in self.pieces.values() if is_program(kind)))
 
+    @property
+    def context(self) -> int:
+        """The tokens that each sequence's cache was priced at, or 0."""
+        return Serving.of(self.flags).context if self.memory else self.target.context if self.target else 0
+
     def command(self, path: str, chats: bool) -> list[str]:
         """Runs the file that is built from it."""
         if self.native:

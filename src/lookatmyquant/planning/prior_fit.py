@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -98,7 +99,8 @@ def fit_prior(profiles: Sequence[Profile]) -> Prior:
         "weighings": {reader: {"damping": dampings[reader], "emphasis": emphases[reader]} for reader in dampings},
         "lookup": np.mean([s.calibration.lookup for s in seen if s.calibration.lookup] or 0),
     }
-    return Prior(models=tuple(dict.fromkeys(profile.model.name for profile in profiles)), **_rounded(fields))
+    names = (model.name if model.revision else Path(model.name).name for model in (each.model for each in profiles))
+    return Prior(models=tuple(dict.fromkeys(names)), **_rounded(fields))
 
 
 def _means(by_profile: Iterable[Iterable[Figure[Key]]]) -> dict[Key, Any]:

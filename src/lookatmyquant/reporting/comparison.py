@@ -61,7 +61,9 @@ def bits(tensor: Tensor, kind: str) -> float:
 
 def compare(plan: Plan, profile: Profile) -> Comparison:
     layout, damages = profile.layout, profile.damages
-    types = plan.model_copy(update={"max_bytes": None}).types_for(layout)  # an edit may have passed the ceiling
+    types = plan.model_copy(update={"max_bytes": None, "memory": {}}).types_for(
+        layout
+    )  # an edit may have passed the ceiling
     for name, kind in types.items():
         if kind not in damages[name]:
             raise InputError(

@@ -65,15 +65,15 @@ def _types(seen: Comparison) -> dict[str, float]:
 
 class CacheRow(NamedTuple):
     name: str
-    bytes: int  # for one sequence: of the target's context, or else of one token
+    bytes: int  # for one sequence: of the plan's context, or else of one token
     damage: float | None
     ours: bool
 
 
 def _caches(seen: Comparison) -> list[CacheRow]:
     """Each type that the whole cache could take, and the plan's own choice, by size."""
-    layout, measured, target = seen.profile.layout, seen.profile.caches, seen.plan.target
-    menus, tokens = [cache.types(layout.native) for cache in layout.caches], (target and target.context) or 1
+    layout, measured = seen.profile.layout, seen.profile.caches
+    menus, tokens = [cache.types(layout.native) for cache in layout.caches], seen.plan.context or 1
     choices = {
         kind: dict.fromkeys(seen.cache, kind) for menu in menus for kind in menu if all(kind in m for m in menus)
     }
