@@ -108,7 +108,7 @@ def test_a_few_words_of_calibration_do_no_harm(tiny_model, tmp_path):
         ({"bpw": 4, "pin": "blk.9.*=Q8_0"}, "matches no tensor"),
         ({"bpw": 4, "like": "Q4_0"}, "cannot be used together"),
         ({"bpw": 4, "output": "missing/a.gguf"}, "Cannot write"),
-        ({"bpw": 4, "output": "a.bin"}, "writes .gguf files"),
+        ({"bpw": 4, "output": "a.bin"}, "writes .gguf or .lamq files"),
         ({"bpw": 4, "calibration": "missing.txt"}, "Cannot read"),
         ({"bpw": 4, "effort": "lots"}, "not an effort"),
         ({"bpw": 4, "seed": -1}, "--seed"),

@@ -112,14 +112,15 @@ def test_the_card_says_how_to_reproduce_its_figures(made, folder, model, options
 
 
 def test_a_fine_tune_takes_the_verdict_and_can_be_split(made, options, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(canary, "judged", None)
     tuned, words = save_model(tmp_path / "tuned", seed=1, **SHAPES), [f"--{k}={v}" for k, v in options.items()]
     command = ["ladder", str(tuned), "-o", str(tmp_path / "files"), "--rungs", "Q3_K_M", *words]
     assert main([*command, "--split-size", "150KB"]) == 0
-    assert "remembered from an earlier run" in capsys.readouterr().out
+    assert "remembered" not in capsys.readouterr().out  # parts limit the plans, so that verdict is its own
     first, *others = sorted((tmp_path / "files").glob("*.gguf"))
     assert others and lookatmyquant.inspect(first).parts == list(map(str, (first, *others)))
-    assert main(command) == 0
+    monkeypatch.setattr(canary, "judged", None)
+    assert main([*command, "--split-size", "1GB"]) == 0
+    assert "remembered from an earlier run" in capsys.readouterr().out
     assert [path.name for path in (tmp_path / "files").glob("*.gguf")] == ["tuned-Q3_K_M.gguf"]
 
 

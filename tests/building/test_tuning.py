@@ -45,7 +45,7 @@ def test_the_gradient_is_that_of_the_written_file(family, tmp_path, monkeypatch)
     with torch.enable_grad():
         (-wanted * before(tokens).logits.log_softmax(-1)).sum().backward()
     for gains in (False, True):
-        changes = {name: 0.05 * slope.sign() * (("norm" in name) == gains) for name, slope in found.items()}
+        changes = {name: 0.05 * slope.sign() * ((name not in types) == gains) for name, slope in found.items()}
         model.write(changes)
         after = decoded(path, source)
         moved = sum((p.grad * (after[name] - p)).sum() for name, p in before.named_parameters() if p.grad is not None)

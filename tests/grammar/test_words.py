@@ -21,6 +21,7 @@ EXACT = {
     "split": ["split(5)", "split(None)"],
     "scale": [f"split(5) >> scale({by!r})" for by in ("range", "span", "largest", "exponent", "rms")]
     + ["scale('rms', per='matrix')", "split(4) >> scale('largest', stored='e4m3')"],
+    "offset": ["offset"],
     "rescale": ["rescale(0.7)"],
     "rotate": [f"rotate({index!r}, {onto})" for index in ("in", "out") for onto in ("hadamard(3)", "'principal'")],
     "factor": ["factor", "fit_to('weights') >> factor"],

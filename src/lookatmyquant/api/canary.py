@@ -124,9 +124,7 @@ def judged(ours: Mapping[str, Scored], stock: Mapping[str, Scored], parameters: 
     )
 
 
-def verdict_path(
-    layout: Layout, method: Method, rungs: Iterable[str], windows: int, split_size: int | None = None
-) -> Path:
+def verdict_path(layout: Layout, method: Method, rungs: Iterable[str], windows: int, split_size: int) -> Path:
     """A verdict holds for any model of these shapes, but only if it is planned and judged in the same way."""
     planning = (
         method.effort,

@@ -138,7 +138,8 @@ class _Job:
     left_out: dict[str, str]
 
     def run(self, plans: dict[str, Plan], tried: dict[str, Plan], windows: int) -> Ladder:
-        kept = canary.verdict_path(self.profile.layout, self.order.method, tried, windows, self.order.split_size)
+        parts = max(_split_size(self.subject, self.order, rung) or 0 for rung in tried)
+        kept = canary.verdict_path(self.profile.layout, self.order.method, tried, windows, parts)
         if verdict := canary.recalled(kept):
             say("Using the canary's verdict on an earlier model of these shapes.")
         else:

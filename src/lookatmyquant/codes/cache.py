@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import cache, partial
 
 import gguf
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -84,7 +85,8 @@ def rounded(x: Tensor, kind: str) -> Tensor:
 
 def _as_ggml(type: gguf.GGMLQuantizationType, x: Tensor) -> Tensor:
     turn = rotation(x.shape[-1], x.device)
-    values = gguf.dequantize(gguf.quantize((x.detach().float() @ turn).cpu().numpy(), type), type)
+    with np.errstate(invalid="ignore"):  # a model that overflows is refused where its loss is found
+        values = gguf.dequantize(gguf.quantize((x.detach().float() @ turn).cpu().numpy(), type), type)
     return (torch.from_numpy(values).to(turn) @ turn.T).to(x.dtype)
 
 

@@ -84,7 +84,7 @@ def fitting_types(tensor: Tensor) -> list[str]:
 
 
 def check_fits(tensor: Tensor, type_name: str) -> None:
-    if type_name in (types := fitting_types(tensor)):
+    if tensor.fits(type_name):
         return
     if not tensor.native and type_name in GGUF_MENU:
         reason = f"its blocks of {BLOCKS[type_name][0]} weights do not divide rows of {tensor.shape[-1]}"
@@ -93,7 +93,9 @@ def check_fits(tensor: Tensor, type_name: str) -> None:
         reason += " (a later pin such as '*#0=LM4' can set the first bucket apart)" * tensor.native.table
     else:
         reason = f"it is not on its menu in a {'native' if tensor.native else 'GGUF'} file"
-    raise InputError(f"{type_name} does not fit {tensor.name}: {reason}. Choose from {', '.join(types)}.")
+    raise InputError(
+        f"{type_name} does not fit {tensor.name}: {reason}. Choose from {', '.join(fitting_types(tensor))}."
+    )
 
 
 class Layout(Sparing):
