@@ -143,6 +143,15 @@ def test_format_1_still_opens():
     torch.testing.assert_close(found, wanted, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("dense", [False, True])
+def test_format_2_still_opens(dense):
+    """The fixture has every width of trellis, buckets and a quantized cache."""
+    wanted = torch.tensor(json.loads((FIXTURES / "native-2.json").read_text(encoding="utf-8")))
+    with torch.no_grad():
+        found = lookatmyquant.load(FIXTURES / "native-2.lamq", dense=dense)(torch.arange(0, 512, 32)[None]).logits
+    torch.testing.assert_close(found[0, -1, ::32], wanted, atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize(
     ("harm", "message"),
     [

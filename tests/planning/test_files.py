@@ -27,6 +27,12 @@ def test_format_1_still_opens():
     assert again.model_copy(update={"format": 1, "measured": None}) == plan
 
 
+def test_format_2_still_opens():
+    profile, plan = load_profile(PROFILE.with_stem("profile-2")), load_plan(PLAN.with_stem("plan-2"))
+    assert plan.profile() == profile
+    assert (plan.types_for(profile.layout), plan.cache_for(profile.layout)) == (plan.pieces, plan.cache)
+
+
 def test_round_trip(profile, tmp_path):
     plan = make_plan(profile, Budget.parse(bpw=5))
     profile.save(tmp_path / "profile")
