@@ -14,18 +14,18 @@ from torch import Tensor
 
 from ..codes.matmul import product
 from ..effort import Settings
-from ..formats.pieces import Group, Piece, Pieces
-from ..grammar.curvature import SAMPLE, Curvature, with_lookup
+from ..formats.pieces import Group, Piece
+from ..grammar.curvature import SAMPLE, Curvature
 from ..grammar.rows import RowFeedback
 from ..machine.heap import release_memory
 from ..machine.journal import Journal
-from ..measuring.alone import fitted_windows, token_shares
+from ..measuring.alone import fitted_batches, metric_of, token_shares
 from ..measuring.outputs import row_feedbacks
 from ..measuring.subject import Subject
 from ..model.flow import Flow, distinct
 from ..model.products import ExpertMoments, Moments
 from ..model.source import HEAD
-from ..model.stack import ENTRY, Held, Stack, batched
+from ..model.stack import ENTRY, Held, Stack
 from ..model.trace import Stage
 from ..planning import Calibration
 from ..planning.menus import is_program
@@ -35,18 +35,6 @@ from .replay import Replay, Runner, summed
 
 Placed = tuple[Piece, Any, Encoded]  # with the index of its rows in the piece's matrix
 Statistics = tuple[Curvature | ExpertMoments, list[Tensor]]  # of a stage: its H, and any drift in two halves
-
-
-def fitted_batches(calibration: Calibration | None, pieces: Pieces) -> list[Tensor]:
-    return batched(fitted_windows(calibration, pieces)) if calibration else []
-
-
-def metric_of(moments: Any, calibration: Calibration, stage: Stage, head: bool) -> Curvature | ExpertMoments:
-    if stage.routed:
-        return moments
-    return Curvature(
-        with_lookup(moments.h(), calibration.lookup) if head else moments.h(), calibration.damping[stage.name]
-    )
 
 
 class Original(NamedTuple):

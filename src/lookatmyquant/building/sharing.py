@@ -22,7 +22,7 @@ from ..effort import Settings
 from ..formats.pieces import Group, Piece
 from ..grammar.curvature import Curvature, damped
 from ..machine.journal import Journal
-from ..measuring.alone import token_shares
+from ..measuring.alone import fitted_batches, metric_of, token_shares
 from ..measuring.subject import Subject
 from ..model.products import ExpertMoments, Moments
 from ..model.stack import Held
@@ -30,7 +30,7 @@ from ..model.trace import Stage
 from ..planning import Calibration
 from ..progress import track
 from .blocks import Encoded
-from .layers import Builder, Original, Placed, Statistics, fitted_batches, metric_of, steps_left
+from .layers import Builder, Original, Placed, Statistics, steps_left
 from .replay import Arrival, Replay, Runner, moments_of, weighted_inputs
 from .tuning import mean_error
 

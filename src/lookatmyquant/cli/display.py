@@ -13,13 +13,14 @@ from ..api.results import Built, Imatrix, Ran, Written, with_error
 from ..api.summaries import Summarised, command_line
 from ..formats.inspection import Inspection, Total
 from ..planning import Plan, Profile
+from ..reporting.wording import one_line
 
 LONGEST_VALUE = 80  # characters of a metadata value; --json has the rest
 
 
 def printable(text: str) -> str:
     """`text` with control characters spelled out, so that a name or a file's string cannot drive the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
+    return "\n".join(map(one_line, text.split("\n")))
 
 
 def show(result: BaseModel, output: str | None, as_json: bool) -> None:
@@ -106,7 +107,7 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[object]], names: int
 
 
 def _cell(value: object) -> str:
-    return printable(str(value)).replace("\n", "\\n")
+    return one_line(str(value))
 
 
 def _command(words: Sequence[str]) -> str:

@@ -20,6 +20,7 @@ from ..model.products import ExpertMoments, Moments, expert_h, strips, weighted
 from ..model.sites import Routing
 from ..model.source import HEAD
 from ..model.stack import ENTRY, Batch, Held, Stack, batched, intercepted
+from ..model.trace import Stage
 from ..planning import Calibration
 from ..planning.menus import BAND, is_program
 from .branches import Placed
@@ -38,6 +39,18 @@ def fitted_windows(calibration: Calibration, pieces: Pieces) -> Tensor:
     """The fit windows, then as many extra ones as the widest matrix needs."""
     fit, _, *extra = map(torch.from_numpy, calibration.windows)
     return torch.cat([fit, *extra])[: max(len(fit), tokens_wanted(pieces) // fit.shape[1])]
+
+
+def fitted_batches(calibration: Calibration | None, pieces: Pieces) -> list[Tensor]:
+    return batched(fitted_windows(calibration, pieces)) if calibration else []
+
+
+def metric_of(moments: Any, calibration: Calibration, stage: Stage, head: bool) -> Curvature | ExpertMoments:
+    if stage.routed:
+        return moments
+    return Curvature(
+        with_lookup(moments.h(), calibration.lookup) if head else moments.h(), calibration.damping[stage.name]
+    )
 
 
 def token_shares(calibration: Calibration, kind: str, tokens: Sequence[Tensor], device: torch.device) -> list[Tensor]:
@@ -89,13 +102,13 @@ class Alone:
     ) -> None:
         self._subject, self._calibration, self._settings, self._seed = subject, calibration, settings, seed
         self._journal, self._stack, pieces = journal, subject.stack, subject.pieces
-        self._flow = Flow("fit", self._stack, journal, batched(fitted_windows(calibration, pieces)))
+        self._flow = Flow("fit", self._stack, journal, fitted_batches(calibration, pieces))
         self._homes = {p: (step, group) for step, some in pieces.groups.items() for group in some for p in group.pieces}
         self._next = ENTRY  # the step that the flow is about to enter
         self._exact: Held = {}  # these three are of the step before it
         self._moments: dict[Group, Any] = {}
         self._feedbacks: dict[str, tuple[RowFeedback, float]] = {}
-        self._curvature: dict[Group, Curvature] = {}  # only the last, as its factors are large
+        self._curvature: dict[Group, Any] = {}  # only the last, as its factors are large
 
     def blocks(self, piece: Piece, kind: str) -> Iterator[Placed]:
         """Those whose values change. `kind` is an option or PROBE."""
@@ -125,8 +138,7 @@ class Alone:
             task = partial(code.expert, moments.prior(group.private), damping)
             return [(expert, piece.rows) for expert in experts], task, items
         if group not in self._curvature:
-            h = with_lookup(moments.h(), self._calibration.lookup) if head else moments.h()
-            self._curvature = {group: Curvature(h, damping)}
+            self._curvature = {group: metric_of(moments, self._calibration, group.stage, head)}
         parts = [piece.rows] if is_program(code.kind) else list(piece.blocks())  # a user's may mix the rows
         feedback, _ = ({} if is_program(code.kind) else self._feedbacks).get(piece.name, (None, 1))
         blocks = (

@@ -16,7 +16,7 @@ from ..planning.shapes import VERSION
 from ..planning.tiers import TIERS
 from .curve import Point, draw
 from .ladder import Rung, Verdict
-from .wording import in_bytes, rounded
+from .wording import in_bytes, one_line, rounded
 
 CARD, CURVE = "README.md", "curve.png"
 INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
@@ -44,7 +44,7 @@ class Card:
         if not self.verdict.remembered:  # or they were scored on other text
             rival = "llama-quantize" if self.verdict.by_llama_quantize else "Stock layout, our encoder"
             curves[rival] = [Point(file.bytes, file.kl, file.name) for file in self.verdict.stock]
-        draw(folder / CURVE, {_printable(self.model): curves})
+        draw(folder / CURVE, {one_line(self.model): curves})
         (folder / CARD).write_text(self.text(), encoding="utf-8", newline="\n")
         return [folder / CURVE, folder / CARD]
 
@@ -59,7 +59,7 @@ class Card:
     def _front_matter(self) -> str:
         inherited = {key: value for key in INHERITED if _is_words(value := self.fields.get(key))}
         own = {
-            "base_model": _printable(self.model),
+            "base_model": one_line(self.model),
             "base_model_relation": "quantized",
             "tags": ["gguf", "llama.cpp", "lookatmyquant"],
         }
@@ -81,17 +81,12 @@ def _is_words(value: object) -> bool:
     return bool(value) and all(isinstance(word, str) for word in (value if isinstance(value, list) else [value]))
 
 
-def _printable(text: str) -> str:
-    """On one line, with control characters spelled out."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
 def _text(text: str) -> str:
-    return _MARKUP.sub(r"\\\g<0>", _printable(text))
+    return _MARKUP.sub(r"\\\g<0>", one_line(text))
 
 
 def _shell(words: Sequence[str]) -> str:
-    return shlex.join(map(_printable, words))
+    return shlex.join(map(one_line, words))
 
 
 def _layout(rung: Rung) -> str:

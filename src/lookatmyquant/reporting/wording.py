@@ -1,4 +1,4 @@
-"""Figures as the page and its charts write them."""
+"""Figures and names as pages, cards and the terminal write them."""
 
 import numpy as np
 
@@ -35,3 +35,8 @@ def against(ours: float, theirs: float, less: str, more: str) -> str:
     if change > 99:
         return f"over 100 times {more}"
     return f"{ours / theirs:.1f} times {more}" if change > 1 else f"{abs(change):.0%} {more if change > 0 else less}"
+
+
+def one_line(text: str) -> str:
+    """With control characters, line ends among them, spelled out."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

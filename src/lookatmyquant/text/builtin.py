@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 
 import torch
@@ -26,6 +27,7 @@ def builtin_windows(source: Source, count: int, length: int, seed: int | None = 
     return cut_windows(source.tokenizer, tokens, length)[:count]
 
 
+@lru_cache(maxsize=1)  # ranking each table, and then pricing it, all ask
 def language_tokens(source: Source) -> Tensor:
     """Of all the text in other languages that calibration may use."""
     documents = read_documents(path := FOLDER / "languages.jsonl")
