@@ -6,7 +6,7 @@ The verbs load on first use, so that importing the package does not import torch
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .errors import InputError
+from .errors import InputError, explained
 
 if TYPE_CHECKING:
     from .api.compiling import build, compile, convert, measure
@@ -59,4 +59,7 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f".{_HOMES[name]}", __name__), name)
+    with explained():
+        verb = globals()[name] = explained()(getattr(import_module(f".{_HOMES[name]}", __name__), name))
+    verb.__module__ = __name__  # where pickle looks for it
+    return verb

@@ -1,17 +1,28 @@
 """Reading users' text, and writing files so that a failure loses nothing."""
 
-import glob
 import os
 import platform
+import re
 import secrets
+import shutil
+import time
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 import psutil
 
-from .errors import InputError
+from .errors import FULL, InputError, SetbackError
+
+KEPT_SECONDS = 7 * 24 * 3600  # for what nobody comes back to
+TEMPORARY = re.compile(r"\..*\.([0-9a-f]{8})-([0-9]{1,9})-[0-9a-f]{8}\.partial(\.[^.]*)?", re.DOTALL)
+OF_A_MODEL = re.compile(
+    r"((generation_|tokenizer_)?config|tokenizer|special_tokens_map|added_tokens|vocab|.*\.index)\.json"
+    r"|tokenizer\.model|merges\.txt|chat_template\.jinja|readme\.md",
+    re.IGNORECASE,
+)
 
 
 def read_text(path: Path, max_bytes: int) -> str:
@@ -33,8 +44,11 @@ def check_writable(path: Path, inputs: Iterable[Path] = ()) -> None:
             raise InputError(f"Cannot write {path}: it is a folder or a device. Name a file.")
         if path.exists() and any(other.exists() and path.samefile(other) for other in inputs):
             raise InputError(f"{path} is also an input. Choose another output path.")
+        if _is_of_a_model(path):
+            raise InputError(f"{path} is the name of one of a model's own files. Choose another output path.")
         if path.exists():
             path.open("r+b").close()  # fails if it is read-only or, on Windows, if llama.cpp is running it
+        clear_leftovers(path.parent)
         probe = _beside(path)
         probe.touch()
         probe.unlink()
@@ -56,29 +70,83 @@ def beside(path: Path) -> Iterator[Path]:
         with _writing(path):
             yield partial
     finally:
-        partial.unlink(missing_ok=True)
+        _remove(partial)
+
+
+@contextmanager
+def temporary_folder(parent: Path) -> Iterator[Path]:
+    """Only its owner can open it. After a kill, the next one in `parent` deletes it."""
+    clear_leftovers(parent)
+    folder = _beside(parent / "lamq")
+    try:
+        folder.mkdir(mode=0o700)
+        yield folder
+    finally:
+        _remove(folder)
 
 
 def publish(moves: Mapping[Path, Path], earlier: Iterable[Path] = ()) -> None:
-    """Give finished files their names, in order, once all are safely on disk and the `earlier` ones are gone."""
+    """Give finished files their names, in order, once all are safely on disk. Then delete the `earlier` ones.
+
+    If it is stopped, all are as they were. Those that they replace go aside first, so that not even a kill mixes them.
+    """
     for partial in moves:
         with partial.open("r+b") as file:
             os.fsync(file.fileno())
-    for path in earlier:
-        path.unlink()
-    for partial, path in moves.items():
-        partial.replace(path)
+    aside = {path: _beside(path) for path in reversed([*moves.values()]) if len(moves) > 1 and path.is_file()}
+    stale = [path for path in earlier if path not in moves.values()]
+    renames = [*aside.items(), *moves.items()]
+    try:
+        for old, new in renames:
+            old.replace(new)
+    except BaseException:
+        for old, new in reversed(renames) if len(moves) > 1 else ():
+            if new.exists() and not old.exists():
+                new.replace(old)
+        raise
+    try:
+        for path in stale:
+            path.unlink(missing_ok=True)
+    finally:
+        for path in aside.values():
+            _remove(path)
+
+
+def clear_leftovers(folder: Path) -> None:
+    """Delete the temporary files of killed runs. Another machine's may be in use, so they get a week."""
+    for path in folder.glob(".*.partial*"):
+        if named := TEMPORARY.fullmatch(path.name):
+            with suppress(OSError):  # another run may be clearing it too
+                if not psutil.pid_exists(int(named[2])) if named[1] == _machine() else is_stale(path):
+                    _remove(path)
+
+
+def is_stale(path: Path) -> bool:
+    return time.time() - path.stat().st_mtime > KEPT_SECONDS
+
+
+def _is_of_a_model(path: Path) -> bool:
+    """Whichever model that is: `plan` and `prior` are not told of one."""
+    folder = path.parent
+    return bool(
+        OF_A_MODEL.fullmatch(path.name) and (folder / "config.json").exists() and [*folder.glob("*.safetensors")]
+    )
 
 
 def _beside(path: Path) -> Path:
-    """A new temporary name. Those that killed processes on this machine left for the same output are deleted."""
-    start, end = f".{path.stem[:32]}.{zlib.crc32(os.fsencode(platform.node())):08x}-", f".partial{path.suffix}"
-    for left in path.parent.glob(f"{glob.escape(start)}*-*{glob.escape(end)}"):
-        process = left.name.removeprefix(start).partition("-")[0]
-        if process.isdecimal() and not psutil.pid_exists(int(process)):
-            with suppress(OSError):  # it may be another user's
-                left.unlink()
-    return path.with_name(f"{start}{os.getpid()}-{secrets.token_hex(4)}{end}")
+    return path.with_name(f".{path.stem[:32]}.{_machine()}-{os.getpid()}-{secrets.token_hex(4)}.partial{path.suffix}")
+
+
+@cache
+def _machine() -> str:
+    """Where a process's number holds. Containers can share a host's name, but not its numbers."""
+    numbering = Path("/proc/self/ns/pid")
+    return f"{zlib.crc32(os.fsencode(platform.node()), numbering.stat().st_ino if numbering.exists() else 0):08x}"
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):  # which would hide the fault that led here
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
 @contextmanager
@@ -86,4 +154,5 @@ def _writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror or error}. Choose another output path.") from error
+        way = "Free some space, and run the same command again" if error.errno in FULL else "Choose another output path"
+        raise SetbackError(f"Cannot write {path}: {error.strerror or error}. {way}.") from error

@@ -19,6 +19,7 @@ from lookatmyquant import InputError, progress
 from lookatmyquant.api import canary, publishing
 from lookatmyquant.cli import main
 from lookatmyquant.effort import SETTINGS, Effort
+from lookatmyquant.files import _machine
 from lookatmyquant.machine import resources
 from lookatmyquant.machine.journal import Journal
 from lookatmyquant.model.stored import Stored
@@ -167,7 +168,7 @@ def test_a_stopped_ladder_carries_on_to_the_same_files(model, options, tmp_path,
         with pytest.raises(KeyboardInterrupt):
             run("stopped")
         assert not (tmp_path / "stopped").exists()
-    (left := tmp_path / "stopped/.lamq-unfinished").mkdir(parents=True)  # as a kill leaves it
+    (left := tmp_path / f"stopped/.lamq.{_machine()}-999999999-0123abcd.partial").mkdir(parents=True)  # by a kill
     (left / "My-model-Q3_K_M.gguf").write_bytes(b"GGUF")
     run("stopped")
     assert max(finished.values()) == 1 and contents(tmp_path / "stopped") == contents(tmp_path / "straight")

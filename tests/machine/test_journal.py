@@ -1,4 +1,5 @@
 import os
+import pickle
 import threading
 import time
 
@@ -6,9 +7,10 @@ import pytest
 import torch
 
 from lookatmyquant import InputError
+from lookatmyquant.files import KEPT_SECONDS
 from lookatmyquant.machine import journal as journals
-from lookatmyquant.machine.cache import cache_folder
-from lookatmyquant.machine.journal import resumable
+from lookatmyquant.machine.cache import cache_folder, cache_path, keep, recall
+from lookatmyquant.machine.journal import resumable, scratch
 from lookatmyquant.machine.workers import ahead, in_threads
 
 
@@ -52,6 +54,52 @@ def test_damaged_work_is_never_used(work, name, damage):
         assert not journal.finished("first") and not journal.has("kept", 0)
 
 
+def test_no_changed_byte_goes_unnoticed(work):
+    interrupted()
+    keep(result := cache_path(".result", 1), b"12345")
+    sound = {path: path.read_bytes() for path in [result, *work.glob("*/*")]}
+    for path in (result, *work.glob("*/log"), *work.glob("*/kept.0")):
+        for place in range(2, len(sound[path]) - 1, 7):
+            for each, content in sound.items():
+                each.write_bytes(content)
+            changed = bytearray(sound[path])
+            changed[place] ^= 1
+            path.write_bytes(changed)
+            with pytest.raises(KeyboardInterrupt), resumable("job") as journal:
+                assert (recall(result), journal.finished("first")) == (
+                    (None, True) if path == result else (b"12345", False)
+                )
+                raise KeyboardInterrupt
+
+
+def test_a_record_comes_back_as_it_would_from_torch(tmp_path):
+    x = torch.randn(6, 4)
+    tensors = [x, x, x.T, x[2:4, 1], x[:1].expand(999, 4), x.bfloat16(), x > 0, x[:0], x.long().sum()]
+    tensors.append(2 * x.clone().requires_grad_())
+    rest = {1: (None, 0.5, "text", x.shape, x.dtype)}
+    torch.save(tensors, tmp_path / "oracle")
+    with scratch() as journal:
+        journal.put("a", 0, (tensors, rest))
+        ours, others = journal.get("a", 0)
+        journal.put("code", 0, print)
+        with pytest.raises(pickle.UnpicklingError):
+            journal.get("code", 0)
+    assert others == rest and ours[0] is ours[1]
+    for a, b in zip(ours, torch.load(tmp_path / "oracle"), strict=True):
+        assert torch.equal(a, b) and (a.dtype, a.requires_grad) == (b.dtype, b.requires_grad)
+        assert a.stride() == b.stride() or a.is_contiguous()
+
+
+def test_a_run_that_takes_weeks_keeps_its_work(work):
+    with resumable("job") as journal, scratch() as states:
+        for each in (journal, states):
+            each.put("a", 0, 1)
+        for path in (before := set(work.iterdir())):
+            os.utime(path, (0, 0))
+        journals.bytes_kept("another job")
+        assert set(work.iterdir()) == before and len(before) == 3
+
+
 def test_a_line_that_was_cut_short_costs_only_its_own_step(work):
     interrupted()
     with next(work.glob("*/log")).open("a") as log:
@@ -78,7 +126,7 @@ def test_refused_and_stale_work_is_deleted(work):
     assert not list(work.glob("*/log"))
     interrupted()
     for path in work.iterdir():
-        os.utime(path, (0, time.time() - journals.KEPT_SECONDS - 1))
+        os.utime(path, (0, time.time() - KEPT_SECONDS - 1))
     with resumable("job") as journal:
         assert not journal.finished("first")
 

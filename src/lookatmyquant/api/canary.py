@@ -8,13 +8,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 from torch import Tensor
 
 from ..errors import InputError, SetbackError
-from ..files import replacing
 from ..formats.write import convert
-from ..machine.cache import cache_key, cache_path
+from ..machine.cache import cache_key, cache_path, keep, recall
 from ..machine.journal import Journal
 from ..measuring.importance import write_imatrix
 from ..measuring.subject import Subject
@@ -133,16 +132,12 @@ def verdict_path(layout: Layout, method: Method, rungs: Iterable[str], windows: 
         split_size,
         [*map(digest, method_inputs(method))],
     )
-    return cache_path(".canary.json", shape_key(layout), planning, sorted(rungs), windows, has_quantizer(method))
+    return cache_path(".canary", shape_key(layout), planning, sorted(rungs), windows, has_quantizer(method))
 
 
 def recalled(path: Path) -> Verdict | None:
-    try:
-        return Verdict.model_validate_json(path.read_bytes()).model_copy(update={"remembered": True})
-    except (FileNotFoundError, ValidationError):  # the canary is then run again
-        return None
+    return Verdict.model_validate_json(kept).model_copy(update={"remembered": True}) if (kept := recall(path)) else None
 
 
 def remember(verdict: Verdict, path: Path) -> None:
-    with replacing(path) as unfinished:
-        unfinished.write_text(verdict.model_dump_json(indent=2), encoding="utf-8")
+    keep(path, verdict.model_dump_json().encode())

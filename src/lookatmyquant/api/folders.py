@@ -1,7 +1,6 @@
 """A ladder's folder, in which only files that a ladder wrote are ever replaced."""
 
 import hashlib
-import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache
@@ -9,11 +8,10 @@ from pathlib import Path
 from typing import Self
 
 from ..errors import InputError, SetbackError
-from ..files import check_writable, publish, read_text, replacing
+from ..files import check_writable, publish, read_text, replacing, temporary_folder
 from ..formats.split import PART, existing_parts
 
 RECORD = ".lamq-written"  # a line for each file that was ever written here: its SHA-256 and its name
-UNFINISHED = ".lamq-unfinished"
 MAX_RECORD_BYTES = 2**24
 
 
@@ -57,17 +55,14 @@ class Folder:
 
     @contextmanager
     def staging(self) -> Iterator[Path]:
-        """Where files wait under their own names until all are finished. What a killed run left there is deleted."""
-        shutil.rmtree(waiting := self.path / UNFINISHED, ignore_errors=True)
+        """Where files wait under their own names until all are finished."""
         try:
-            waiting.mkdir()
-            yield waiting
+            with temporary_folder(self.path) as waiting:
+                yield waiting
         except OSError as error:
             raise SetbackError(
                 f"Cannot write in {self.path}: {error.strerror or error}. See to that, and run the same command again."
             ) from error
-        finally:
-            shutil.rmtree(waiting, ignore_errors=True)
 
     def publish(self, files: Sequence[Path]) -> None:
         """Move them in, in order. They are recorded first, so that a run which is killed here can be run again."""
@@ -75,8 +70,7 @@ class Folder:
         earlier, lines = self.check(wholes), self._record() | set(map(_line, files))
         with replacing(self.path / RECORD) as partial:
             partial.write_text("".join(f"{line}\n" for line in sorted(lines)), encoding="utf-8", newline="\n")
-        moves = {file: self.path / file.name for file in files}
-        publish(moves, [path for path in earlier if PART.fullmatch(path.name) or path not in moves.values()])
+        publish({file: self.path / file.name for file in files}, earlier)
 
     def _record(self) -> set[str]:
         path = self.path / RECORD

@@ -1,7 +1,6 @@
 """`inspect`, which needs neither the model nor torch."""
 
 import math
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -12,13 +11,16 @@ from ..formats.inspection import Inspection, inspect_gguf
 from ..formats.native_header import inspect_native
 from ..planning import Layout, Plan, load_plan
 from ..planning.caches import by_reader
-from ..planning.menus import EXACT_CACHE, FLOATS, is_program, known_type
+from ..planning.menus import BAND, EXACT_CACHE, FLOATS, NATIVE_CODES, TRELLISES, is_program, known_type
 from ..planning.overrides import all_types
 from ..planning.stock import left_alone
 from .arguments import PathLike, as_path, is_native
 
 # A native file names each type as the grammar does.
-_CODE = re.compile(r"(?:(computed_trellis)|gaussian)\(\D*(\d).*|floats\(.*?(b?f\d+).*")
+MENU_NAMES = {f"floats({kind.lower()!r})": kind for kind in FLOATS} | {
+    f"computed_trellis({bits}, height={BAND})" if kind in TRELLISES else f"gaussian({bits})": kind
+    for kind, bits in NATIVE_CODES.items()
+}
 
 
 class Agreement(BaseModel):
@@ -90,7 +92,7 @@ def _native_differences(
     for tensor in (tensor for tensor in layout.tensors if tensor.sources):
         planned[tensor.sources[0]][tensor.fixed or types[tensor.name]] += tensor.weights
     for each in found.tensors:
-        stored[each.name][_type_name(each.type)] += math.prod(each.shape)
+        stored[each.name][MENU_NAMES.get(each.type, each.type)] += math.prod(each.shape)
     own = [name for name, kinds in planned.items() if any(map(is_program, kinds))]
     if own:
         notes.append(f"A file does not record programs of your own, so these were not compared: {', '.join(own)}.")
@@ -104,12 +106,6 @@ def _native_differences(
     for name in cache | held:
         if held.get(name) != cache.get(name):
             yield f"{name} is {held.get(name, EXACT_CACHE)}, not {cache.get(name, EXACT_CACHE)}"
-
-
-def _type_name(stored: str) -> str:
-    if not (code := _CODE.fullmatch(stored)):
-        return stored
-    return code[3].upper() if code[3] else f"{'TR' if code[1] else 'LM'}{code[2]}"
 
 
 def _counted(kinds: Counter[str]) -> str:

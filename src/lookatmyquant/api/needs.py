@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from ..building.tuning import tuning_bytes, tuning_home
+from ..codes.lanes import LANES
 from ..codes.matmul import linear
 from ..codes.rescaling import error_at
 from ..effort import Settings
@@ -17,6 +18,7 @@ from ..machine.cache import cache_folder
 from ..machine.journal import bytes_kept
 from ..machine.resources import PROGRAM_BYTES, Machine, check_disk, gigabytes
 from ..measuring.alone import tokens_wanted
+from ..measuring.direct import KEPT_WEIGHTS, TOGETHER
 from ..measuring.subject import Subject
 from ..model.flow import BY_TOKEN, RECURRENT
 from ..model.hub import bytes_to_fetch
@@ -28,6 +30,7 @@ from ..progress import say
 PASS_SHARE = 0.6  # of the speed of one large product, that a pass through the model reaches
 WRITING_SHARE = 0.2
 ENCODED_A_SECOND = 8e6  # weights, on one thread
+HANDLED_A_SECOND = 2e7  # weights read, packed, written and checked, whatever the threads and the device
 SEARCHED_TOKENS = 50_000  # the search takes as long as building on this many more
 KEPT_A_SECOND = 1e9  # bytes written to the journal or read back, which is most of the time on a GPU
 ENCODING_BYTES = 400 * 2**20  # for one block of rows, or one batch's logits
@@ -107,6 +110,7 @@ def compiling_needs(
     measuring: bool,
     writing: bool = False,
     rewriting: bool = False,
+    method: str = "curvature",
 ) -> Needs:
     """For measuring, for building a file of `file_bytes`, or for both. `tokens` is all the calibration text."""
     source, stack, size = subject.source, subject.stack, subject.stack.dtype.itemsize
@@ -137,8 +141,10 @@ def compiling_needs(
         memory.append(PROGRAM_BYTES + ENCODING_BYTES + held)
     widest = max(piece.width for piece in subject.pieces.all)
     state = size * (_width(source) + sum(source.shapes[name][1] for name in stack.tables[1:]) // stack.head)
+    # Running each change keeps the original's states at every step and its branches', in float32, and the changes.
+    branching = 4 * held_out * state // size * (stack.head + 2 * TOGETHER) + 2 * fitted * state + _changes(subject)
     work = max(
-        measuring * tokens * state * (stack.head + 3),
+        measuring * tokens * state * (stack.head + 3) + (method != "curvature") * branching,
         fitted * (8 * state + 2 * size * widest) + (file_bytes or 0) + checking.work,
     )
     coarse = bool(tokens and file_bytes and error_at(8 * file_bytes / source.parameters) >= settings.least_tuned)
@@ -166,16 +172,23 @@ def compiling_seconds(
             moments += uses * width**2 / 2
             factors += width**3 / 3 * bool(tokens) * experts
             feedback += 2 * width * bool(tokens) * sum(math.prod(shapes[piece.name]) for piece in group.pieces)
-            sampled += 16 * settings.sample_rows * width * len(group.pieces) * min(experts, 6)
+            rows = settings.sample_rows * len(group.pieces)  # too few to keep many threads busy
+            sampled += 16 * rows * width * min(experts, 6) * max(1, rates.threads / -(-rows // LANES))
     passes, float32 = PASS_SHARE * rates.passes, PASS_SHARE * rates.float32
     encoded = ENCODED_A_SECOND * rates.threads * (0.5 if subject.pieces.layout.native else (96 / settings.tries) ** 0.5)
     measuring = tokens * (3 * layers + 2 * head + moments) / passes + 3 * factors / float32 + 2 * sampled / encoded
     writing = tokens * (layers + head) / (WRITING_SHARE * rates.passes)
     building = (fitted * (2.8 * layers + 2 * moments) + tuned * (5 * layers + 3 * head)) / passes
-    building += sum(map(math.prod, shapes.values())) / encoded
+    building += sum(map(math.prod, shapes.values())) * (1 / encoded + 1 / HANDLED_A_SECOND)
     kept = subject.stack.dtype.itemsize * _width(subject.source) * subject.stack.head / KEPT_A_SECOND  # for each token
     measuring, building = measuring + 5 * tokens * kept, building + 20 * fitted * kept
     return writing, measuring, building + (factors + feedback + max(tokens / 4, 1500) * (layers + head)) / float32
+
+
+def _changes(subject: Subject) -> int:
+    """The bytes of the changed pieces that wait together, each in place of an earlier one."""
+    largest = max(piece.weights for piece in subject.pieces.layout.pieces)
+    return 4 * (largest + sum(min(largest, KEPT_WEIGHTS // count) for count in range(2, TOGETHER + 1)))
 
 
 def _width(source: Source) -> int:

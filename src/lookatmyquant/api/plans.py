@@ -1,6 +1,5 @@
 """`plan`, which needs neither the model nor torch."""
 
-import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -71,7 +70,7 @@ def plan(
     inputs = [prior_path(guide), *budget_files(options), *([] if isinstance(profile, Profile) else [as_path(profile)])]
     path = None if output is None else as_output(output, None, inputs)
     listing = None if overrides is None else as_output(overrides, None, inputs, text=True)
-    if path and listing and os.path.normcase(path.resolve()) == os.path.normcase(listing.resolve()):
+    if path and listing and str(path.resolve()).casefold() == str(listing.resolve()).casefold():  # as on a Mac
         raise InputError(f"The plan and the overrides would both be {path}. Give each its own name.")
     if listing and budget.max_kl is not None:
         raise InputError(

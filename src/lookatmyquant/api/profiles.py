@@ -42,7 +42,7 @@ def text_of(subject: Subject, method: Method, output: Output | None = None, size
     tokens = text.fit.numel() + text.check.numel() if text else 0 if files is None else settings.tokens
     writing = files == [] and windows_at_once(source, settings.window, machine) > 0
     measuring = method.guide is None
-    needs = compiling_needs(subject, settings, tokens, size, measuring, writing=writing, rewriting=method.rewrite)
+    needs = compiling_needs(subject, settings, tokens, size, measuring, writing, method.rewrite, method.name)
     checked(needs, subject, output).announce()
     return text or chosen()
 

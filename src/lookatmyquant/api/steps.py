@@ -98,6 +98,12 @@ def imatrix(
 
 def build(plan: Plan, output: Output, model: PathLike | None, base: Path | None, resources: Resources) -> Built:
     source = open_source(plan.model.name, plan.model.revision, base) if model is None else open_source(model, base=base)
+    another = InputError(
+        f"{source.name} is not the model that this plan was measured on: its weights, config or tokenizer "
+        "differ. Name the right one with --model, or measure and plan again."
+    )
+    if (profile := plan.profile()) and profile.layout.parameters != source.parameters:  # with no weight fetched or read
+        raise another
     if base and plan.model.base and base_fingerprint(base) != plan.model.base.fingerprint:
         raise InputError(
             f"{base} is not the base that this plan was measured with: its metadata or tensors differ. "
@@ -109,10 +115,7 @@ def build(plan: Plan, output: Output, model: PathLike | None, base: Path | None,
         needs = compiling_needs(subject, SETTINGS[plan.effort], tokens, plan.bytes, measuring=False)
         needs = checked(needs, subject, output)
         if source.fingerprint != plan.model.fingerprint:
-            raise InputError(
-                f"{source.name} is not the model that this plan was measured on: its weights, config or tokenizer "
-                "differ. Name the right one with --model, or measure and plan again."
-            )
+            raise another
         needs.announce()
         return build_plan(subject, plan, output)
 

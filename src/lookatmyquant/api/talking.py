@@ -63,8 +63,9 @@ def chat(
     seed: int = 0,
     device: str = "auto",
     stream: Stream | None = None,
+    replied: Callable[[Reply], object] = lambda _: None,
 ) -> Conversation:
-    """Answer the user's `messages` in turn. Each is taken only once the one before it is answered."""
+    """Answer the user's `messages` in turn. Each is taken only once `replied` has been given the last one's reply."""
     history: list[Message] = [] if system is None else [{"role": "system", "content": _check_text(system, "--system")}]
     replies = []
     with _writer(file, max_tokens, temperature, top_p, seed, device, stream) as writer:
@@ -80,6 +81,7 @@ def chat(
                 raise InputError(f"The chat template of {file} fails: {str(error)[:200]}. {way}.") from error
             replies.append(writer.reply(tokens, "The conversation", "Start a new one."))
             history.append({"role": "assistant", "content": replies[-1].text})
+            replied(replies[-1])
     return Conversation(replies=replies)
 
 

@@ -5,14 +5,15 @@ import shutil
 import subprocess
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import gettempdir
 
 from pydantic import BaseModel
 
+from ..codes.rescaling import bits_of
 from ..errors import InputError
-from ..files import replacing
+from ..files import replacing, temporary_folder
 from ..formats.synthetic import timed_weights, write_synthetic
-from ..planning.menus import BLOCKS, GGUF_MENU
+from ..planning.menus import GGUF_MENU
 from ..planning.names import known_name
 from ..progress import track
 from .arguments import PathLike, as_count, as_output, as_path
@@ -34,7 +35,7 @@ class Timings(BaseModel):
         yield Grid(
             ["Type", "Bits", "Billion weights a second", "GB a second"],
             [
-                (kind, f"{_bits(kind):.2f}", f"{1000 / time:.2f}", f"{125 * _bits(kind) / time:.2f}")
+                (kind, f"{bits_of(kind):.2f}", f"{1000 / time:.2f}", f"{125 * bits_of(kind) / time:.2f}")
                 for kind, time in sorted(self.nanoseconds.items(), key=lambda item: item[1])
             ],
         )
@@ -56,21 +57,17 @@ def bench(
     if not (program := shutil.which(wanted := "llama-bench" if llama_bench is None else as_path(llama_bench))):
         raise InputError(f"Cannot find the program {wanted}. Install llama.cpp, or give its path with --llama-bench.")
     path, command = as_output(output, ".toml", [Path(program)]), [str(Path(program).absolute()), *options]
-    with TemporaryDirectory(prefix="lamq-bench-") as folder:
-        fixed, device = _token_time(command, Path(folder), "Q8_0", LEAST_INNER)
+    with temporary_folder(Path(gettempdir())) as folder:
+        fixed, device = _token_time(command, folder, "Q8_0", LEAST_INNER)
         times = {}
         for kind in track(kinds, "Timing"):
-            inner = 256 * -(-8 * FILE_BYTES // round(_bits(kind) * timed_weights(256)))
-            if (time := _token_time(command, Path(folder), kind, inner)[0] - fixed) <= 0:
+            inner = 256 * -(-8 * FILE_BYTES // round(bits_of(kind) * timed_weights(256)))
+            if (time := _token_time(command, folder, kind, inner)[0] - fixed) <= 0:
                 raise InputError(f"{kind} ran as fast as a file with no weights. Try again when the machine is idle.")
             times[kind] = 1000 * time / timed_weights(inner)
     with replacing(path) as partial:
         partial.write_text(_target(times, device), encoding="utf-8", newline="\n")
     return Timings(path=str(path), device=device, nanoseconds=times)
-
-
-def _bits(kind: str) -> float:
-    return 8 * BLOCKS[kind][1] / BLOCKS[kind][0]
 
 
 def _token_time(command: list[str], folder: Path, kind: str, inner: int) -> tuple[float, str]:
@@ -100,7 +97,7 @@ def _run(command: list[str], folder: Path, kind: str, tokens: int, rounds: int) 
 
 def _target(times: dict[str, float], device: str) -> str:
     """The type that reads the most bits a second sets what a bit costs. The rest of each time is its operations."""
-    rate = max(_bits(kind) / time for kind, time in times.items())
+    rate = max(bits_of(kind) / time for kind, time in times.items())
     lines = [f"# Timed by `lamq bench` on {json.dumps(device)}", "timed = true", "bits_per_operation = 1", ""]
-    lines += ["[operations]", *(f"{kind} = {max(0, time * rate - _bits(kind)):.3f}" for kind, time in times.items())]
+    lines += ["[operations]", *(f"{kind} = {max(0, time * rate - bits_of(kind)):.3f}" for kind, time in times.items())]
     return "\n".join(lines) + "\n"

@@ -1,9 +1,10 @@
 """Standard input and output, while a model writes and afterwards."""
 
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TextIO
 
 from ..errors import InputError
 
@@ -16,11 +17,36 @@ class OutputError(Exception):
     """Standard output is closed or full."""
 
 
+class Expendable:
+    """Standard error. Hours of work do not end because its reader has gone, or its disk is full."""
+
+    def __init__(self, stream: TextIO | None) -> None:
+        self._stream = stream or open(os.devnull, "w", encoding="utf-8")  # noqa: PTH123, SIM115
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        try:
+            print(text, end="", file=self._stream, flush=True)
+        except OSError:
+            discard(self._stream)
+        return len(text)
+
+
+def discard(stream: TextIO) -> None:
+    """What it still holds, which Python would flush again at exit, and all that follows."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
 @contextmanager
 def printing() -> Iterator[None]:
+    sys.stdout = sys.stdout or open(os.devnull, "w", encoding="utf-8")  # noqa: PTH123, SIM115 (it may be closed)
     try:
-        yield
-        sys.stdout.flush()
+        try:
+            yield
+        finally:
+            sys.stdout.flush()
     except OSError as error:
         raise OutputError(error.strerror) from error
 

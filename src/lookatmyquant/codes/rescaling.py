@@ -25,8 +25,13 @@ def is_tunable(kind: str) -> bool:
     return kind in SCALE_WORDS or kind in NATIVE_CODES
 
 
+def bits_of(kind: str) -> float:
+    """For each weight."""
+    return NATIVE_CODES.get(kind) or 8 * BLOCKS[kind][1] / BLOCKS[kind][0]
+
+
 def relative_error(kind: str) -> float:
-    return error_at(NATIVE_CODES.get(kind) or 8 * BLOCKS[kind][1] / BLOCKS[kind][0])
+    return error_at(bits_of(kind))
 
 
 def unrepaired(kind: str, repair: float) -> float:

@@ -3,12 +3,15 @@
 import hashlib
 import json
 import os
+import zlib
 from functools import cache
 from pathlib import Path
 
 from platformdirs import user_cache_path
 
 from ..errors import InputError
+from ..files import check_writable, replacing
+from ..progress import say
 
 
 def cache_folder(name: str) -> Path:
@@ -24,6 +27,23 @@ def cache_folder(name: str) -> Path:
 def cache_path(suffix: str, *inputs: object) -> Path:
     """Where the result for `inputs` belongs."""
     return cache_folder("measured") / (cache_key(*inputs) + suffix)
+
+
+def recall(path: Path) -> bytes | None:
+    """What was kept there, unless a byte of it has changed. Refuses now if a result could not be kept there later."""
+    check_writable(path)
+    try:
+        return zlib.decompress(path.read_bytes())
+    except FileNotFoundError:
+        return None
+    except zlib.error:
+        say("A result in the cache is damaged, so it will be worked out again.")
+        return None
+
+
+def keep(path: Path, content: bytes) -> None:
+    with replacing(path) as partial:
+        partial.write_bytes(zlib.compress(content, 1))  # for the checksum
 
 
 def cache_key(*inputs: object) -> str:

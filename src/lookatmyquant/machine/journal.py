@@ -4,10 +4,9 @@ import json
 import os
 import re
 import shutil
-import tempfile
 import threading
 import time
-import zipfile
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,16 +14,15 @@ from typing import Any
 
 import torch
 from filelock import FileLock, Timeout
-from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from ..errors import InputError, SetbackError
+from ..files import clear_leftovers, is_stale, temporary_folder
 from ..progress import say
 from .cache import cache_folder, cache_key
 from .heap import release_memory
+from .records import is_sound, read_record, write_record
 
 OURS = re.compile(r"lamq-[0-9a-f]{8}-\w+(\.lock)?")  # LAMQ_CACHE may name a folder that holds the user's own files
-KEPT_SECONDS = 7 * 24 * 3600  # for work that nobody comes back to
 SYNC_SECONDS = 20  # a step that took longer is worth waiting for the disk, so that it outlasts a power cut
 
 
@@ -41,15 +39,14 @@ class Journal:
     def put(self, series: str, index: int, record: Any) -> None:
         path = self._path(series, index)
         with self._disk():
-            with (partial := path.with_name(path.name + ".partial")).open("wb") as file:
-                torch.save(tree_map_only(Tensor, _compact, record), file)
+            write_record(partial := path.with_name(path.name + ".partial"), record)
             partial.replace(path)
         with self._lock:
             self._fresh.append((series, index))
 
     def get(self, series: str, index: int, device: torch.device | str = "cpu") -> Any:
         with self._disk():
-            return torch.load(self._path(series, index), map_location=device, weights_only=True)
+            return read_record(self._path(series, index), device)
 
     def has(self, series: str, index: int) -> bool:
         return self._path(series, index).exists()
@@ -71,8 +68,9 @@ class Journal:
             for name in made if slow else ():
                 with self._path(*name).open("r+b") as file:
                     os.fsync(file.fileno())
-            with self._log.open("a", encoding="utf-8") as log:
-                print(json.dumps(entry), file=log, flush=True)
+            with self._log.open("ab") as log:
+                log.write(_signed(json.dumps(entry).encode()) + b"\n")
+                log.flush()
                 if slow:
                     os.fsync(log.fileno())
             for path in self._apply(entry):
@@ -82,18 +80,18 @@ class Journal:
 
     def recover(self) -> None:
         """Take up what an earlier run finished, if all of it is sound, and delete the rest."""
+        self._log.touch()
         try:
-            self._log.touch()
             whole = self._log.read_bytes().rfind(b"\n") + 1  # a line that was cut short never took effect
             os.truncate(self._log, whole)
             for line in self._log.read_bytes().splitlines():
-                self._apply(json.loads(line))
+                if line != _signed(entry := line.partition(b" ")[2]):
+                    raise ValueError(line)
+                self._apply(json.loads(entry))
             kept = {self._path(series, index) for series, indices in self._files.items() for index in indices}
-            for path in kept:
-                with zipfile.ZipFile(path) as record:
-                    if record.testzip():
-                        raise ValueError(path)
-        except (OSError, ValueError, EOFError, NotImplementedError, zipfile.BadZipFile):
+            if not all(map(is_sound, kept)):
+                raise ValueError(self._folder)
+        except (FileNotFoundError, ValueError):
             say("The work that an earlier run left is damaged, so this one starts from the beginning.")
             self._steps, self._files, kept = set(), {}, set()
         if self._steps:
@@ -115,11 +113,10 @@ class Journal:
     def _disk(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, RuntimeError) as error:  # torch reports a failed write as its own error
-            reason = next((e.strerror for e in (error, error.__context__) if isinstance(e, OSError)), error)
+        except OSError as error:
             raise SetbackError(
-                f"Cannot keep work in {self._folder.parent}: {reason}. Free some disk space and run the same command "
-                "again, or set LAMQ_CACHE to another folder."
+                f"Cannot keep work in {self._folder.parent}: {error.strerror}. Free some disk space and run the same "
+                "command again, or set LAMQ_CACHE to another folder."
             ) from error
 
 
@@ -143,7 +140,7 @@ def resumable(model: str, *inputs: object) -> Iterator[Journal]:
             shutil.rmtree(folder)
         raise
     else:
-        shutil.rmtree(folder)
+        shutil.rmtree(folder, ignore_errors=True)  # the work is done, whatever has become of the cache
     finally:
         lock.release()
 
@@ -151,8 +148,8 @@ def resumable(model: str, *inputs: object) -> Iterator[Journal]:
 @contextmanager
 def scratch() -> Iterator[Journal]:
     """A journal that no later run takes up."""
-    with tempfile.TemporaryDirectory(prefix=_prefix(""), dir=_work_folder()) as folder:
-        yield Journal(Path(folder))
+    with temporary_folder(_work_folder()) as folder:
+        yield Journal(folder)
 
 
 def bytes_kept(model: str) -> int:
@@ -171,16 +168,14 @@ def _prefix(model: str) -> str:
 
 
 def _work_folder() -> Path:
-    folder = cache_folder("work")
+    clear_leftovers(folder := cache_folder("work"))
     for path in folder.iterdir():
-        with suppress(OSError):  # another run may be clearing it too
-            if OURS.fullmatch(path.name) and time.time() - path.stat().st_mtime > KEPT_SECONDS:
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
+        with suppress(OSError):  # another run may be clearing it too, or may hold the lock: some take weeks
+            if OURS.fullmatch(path.name) and is_stale(path):
+                with FileLock(path.with_suffix(".lock"), blocking=False):
+                    shutil.rmtree(path) if path.is_dir() else path.unlink()
     return folder
 
 
-def _compact(tensor: Tensor) -> Tensor:
-    """torch would save all of the tensor that a view is of."""
-    if tensor.untyped_storage().nbytes() <= tensor.nbytes:
-        return tensor
-    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+def _signed(entry: bytes) -> bytes:
+    return b"%08x %b" % (zlib.crc32(entry), entry)

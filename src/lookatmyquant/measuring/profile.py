@@ -1,16 +1,13 @@
 """From a model and some text to a Profile, through the cache."""
 
-from pathlib import Path
-
 import torch
 
 from ..effort import SETTINGS, Effort
 from ..errors import InputError
-from ..files import check_writable
-from ..machine.cache import cache_path
+from ..machine.cache import cache_path, keep, recall
 from ..machine.journal import resumable
 from ..model.source import Source
-from ..planning import Calibration, ModelId, Option, Profile, load_profile
+from ..planning import Calibration, ModelId, Option, Profile
 from ..planning.menus import decode_ops
 from ..progress import say
 from ..text.calibration import Windows
@@ -28,7 +25,9 @@ def measure_profile(
     model = model_id(source)
     key = subject.key, text and text.key, effort, seed, method
     with resumable(source.name, "measure", key) as journal:
-        if cached := _cached(path := cache_path(".json", key)):
+        if kept := recall(path := cache_path(".profile", key)):
+            say("Using the cached profile.")
+            cached = Profile.model_validate_json(kept, strict=True)
             return cached.model_copy(update={"model": model, "layout": layout})  # the name and header are not content
         if text is None:
             damages, calibration = by_weights(subject, settings), None
@@ -40,7 +39,8 @@ def measure_profile(
                     damages, calibration = by_passes(subject, text, settings, seed, journal, method == "probe")
             except torch.linalg.LinAlgError as error:  # at the most damping, only an H that is not finite fails
                 raise InputError(f"{source.name} gives NaN or infinity when it runs. Use an undamaged copy.") from error
-        (profile := profile_from(subject, damages, calibration, effort, seed)).save(path)
+        profile = profile_from(subject, damages, calibration, effort, seed)
+        keep(path, profile.model_dump_json().encode())
     return profile
 
 
@@ -70,16 +70,3 @@ def profile_from(
 
 def model_id(source: Source) -> ModelId:
     return ModelId(name=source.name, revision=source.revision, fingerprint=source.fingerprint)
-
-
-def _cached(path: Path) -> Profile | None:
-    check_writable(path)
-    if not path.exists():
-        return None
-    try:
-        profile = load_profile(path)
-    except InputError:
-        say("The cached profile is damaged, so the model will be measured again.")
-        return None
-    say("Using the cached profile.")
-    return profile

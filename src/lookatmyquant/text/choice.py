@@ -5,13 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
 from ..effort import SETTINGS, Effort
-from ..files import check_writable, replacing
-from ..machine.cache import cache_path
+from ..machine.cache import cache_path, keep, recall
+from ..machine.journal import bytes_kept
 from ..machine.resources import Machine
 from ..model.source import Source
 from ..progress import say
@@ -34,18 +33,14 @@ def calibration_text(
     length, count = window_length(source, settings.window), settings.fit_windows + settings.check_windows
     if files:
         return read_windows(files, source.tokenizer, replace(settings, window=length), seed)
-    path = cache_path(".safetensors", source.fingerprint, effort, seed, machine.device.type, machine.max_memory)
-    try:  # the choice is cached too, so that a run which carries on with more memory free has the same text
-        [(origin, tokens)] = load(path.read_bytes()).items()
-        if origin == BUILT_IN:
-            say(
-                "Using the built-in text, as an earlier run did for lack of memory. To choose again, give --max-memory."
-            )
-    except (FileNotFoundError, SafetensorError):
-        check_writable(path)
-        [(origin, tokens)] = _default_text(source, count, length, seed, machine, scoring=False).items()
-        with replacing(path) as partial:
-            partial.write_bytes(save({origin: tokens.contiguous()}))
+    path = cache_path(".text", source.fingerprint, effort, seed, machine.device.type, machine.max_memory)
+    texts = load(kept) if (kept := recall(path)) else {}
+    if BUILT_IN in texts and bytes_kept(source.name):  # more memory may be free now, but other text would waste that
+        say("Using the built-in text, as the run that was stopped did for lack of memory.")
+    elif OWN not in texts:
+        texts = _default_text(source, count, length, seed, machine, scoring=False)
+        keep(path, save({origin: tokens.contiguous() for origin, tokens in texts.items()}))
+    [(origin, tokens)] = texts.items()
     text, used = split_windows(origin, tokens, settings), len(tokens) if origin == BUILT_IN else 0
     if not settings.extra_windows:
         return text
