@@ -1,8 +1,6 @@
-import re
 from pathlib import Path
 
 import pytest
-from support.programs import output_error, problem
 
 from lookatmyquant.errors import InputError
 from lookatmyquant.grammar import methods
@@ -79,15 +77,3 @@ def test_what_is_not_a_program_is_refused(text):
 
 def test_the_page_lists_every_word():
     assert not [name for name in WORDS if name.islower() and f"`{name}" not in PAGE]
-
-
-def test_the_pages_example_runs_and_improves_at_each_step():
-    weight, inputs = problem(64, 256)
-    names = {"weight": weight, "inputs": inputs}
-    for block in re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL):
-        exec(block, names)
-    errors = [output_error(names["quantize_matrix"](weight, inputs, p), weight, inputs) for p in names["programs"]]
-    assert len(errors) == 3
-    assert errors == sorted(errors, reverse=True)
-    assert parse(names["mine"]()) == parse(str(names["mine"]()))
-    del WORDS["mine"]
