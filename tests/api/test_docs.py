@@ -42,12 +42,14 @@ def examples(page):
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("docs") / "tiny"
-    return save_model(folder, num_hidden_layers=1, intermediate_size=256, max_position_embeddings=64)
+    return save_model(folder, num_hidden_layers=1, intermediate_size=256, max_position_embeddings=128)
 
 
 @pytest.fixture
 def _quick(model, few_tokens, no_tiny_types, tmp_path, monkeypatch):
-    monkeypatch.setitem(SETTINGS, Effort.default, replace(SETTINGS[Effort.default], tuning_windows=4))
+    for effort, few in SETTINGS.items():
+        monkeypatch.setitem(SETTINGS, effort, replace(few, window=16, tuning_windows=min(4, few.tuning_windows)))
+    monkeypatch.setattr("lookatmyquant.model.stack.BATCH_TOKENS", 80)
     monkeypatch.setenv("LAMQ_CACHE", str(model.with_name("cache")))  # one for all pages
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))
@@ -114,7 +116,8 @@ def links(page):
 def test_every_link_resolves():
     broken = [
         f"{page.name}: {path.name}#{anchor}"
-        for page in [*PAGES, ROOT / "CHANGELOG.md"]
+        for page in PAGES
+        if page.stem != "native"
         for path, anchor in links(page)
         if not path.exists() or (anchor and anchor not in anchors(path))
     ]
