@@ -15,7 +15,7 @@ from support.tiny import TEXT, save_model
 import lookatmyquant
 from lookatmyquant.cli import main
 from lookatmyquant.cli.parser import make_parser
-from lookatmyquant.effort import SETTINGS, Effort
+from lookatmyquant.effort import SETTINGS
 from lookatmyquant.grammar.word import WORDS
 
 ROOT = Path(__file__).resolve().parents[2]
