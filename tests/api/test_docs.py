@@ -116,8 +116,7 @@ def links(page):
 def test_every_link_resolves():
     broken = [
         f"{page.name}: {path.name}#{anchor}"
-        for page in PAGES
-        if page.stem != "native"
+        for page in [*PAGES, ROOT / "CHANGELOG.md"]
         for path, anchor in links(page)
         if not path.exists() or (anchor and anchor not in anchors(path))
     ]
