@@ -65,3 +65,18 @@ def test_thousands_of_pieces_fill_the_budget():
 
 def test_no_pieces():
     assert least_damage([], [], 0) == least_price([], [], 0.1) == []
+
+
+def test_many_pieces_lose_nothing_to_rounding():
+    """A table with a step for each unit of price is exact, and has several times as many as the solver's."""
+    for seed in range(5):
+        rng = np.random.default_rng(seed)
+        bits = np.array([2, 3, 4, 6])
+        prices = rng.integers(50, 150, size=(200, 1)) * bits
+        damages = rng.lognormal(size=(200, 1)) * 4.0**-bits
+        least = np.zeros(int(prices.mean(1).sum()) + 1)
+        for row, losses in zip(prices, damages, strict=True):
+            least = np.min([np.r_[np.full(p, np.inf), least[:-p]] + d for p, d in zip(row, losses, strict=True)], 0)
+        choice = least_damage(prices.tolist(), damages.tolist(), len(least) - 1, steps=10_000)
+        assert total(prices, choice) < len(least)
+        assert total(damages, choice) == pytest.approx(least[-1], rel=1e-12)

@@ -6,7 +6,7 @@ Places are chosen for a file whose pieces all have the same bits, since that nee
 import math
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -30,6 +30,8 @@ NARROW = 0.05  # for each of those bits
 CHEAPER = 4  # a table or an expert in host memory costs this many times less than other weights
 STEP = 0.02  # bits
 CHECKPOINTS, PROMPT_CACHE = 32, 8192  # llama-server's defaults: a count, and MiB
+
+Offloads = list[tuple[int, int]]  # -ngl and --n-cpu-moe
 
 
 class Placed(NamedTuple):
@@ -82,32 +84,41 @@ class Fitting:
             raise self._refusal()
         return found
 
-    def _offloads(self) -> list[tuple[int, int]]:
-        """-ngl and --n-cpu-moe, by rising use of host memory: experts go first."""
+    def _offloads(self) -> list[Offloads]:
+        """By rising use of host memory: nothing, experts, then layers. Within each run, the GPUs' use falls."""
         layers = (self.layout.layers + 1) * bool(self.hardware.gpus)
         if self.whole or not layers:
-            return [(layers, 0)]
-        sparse = [0, *sorted({(self.footprint.layers[name] or 0) + 1 for name in self.footprint.experts})]
-        return [(layers, count) for count in sparse] + [(count, sparse[-1]) for count in range(layers - 1, 0, -1)]
+            return [[(layers, 0)]]
+        sparse = sorted({(self.footprint.layers[name] or 0) + 1 for name in self.footprint.experts})
+        fewer = [(count, max(sparse, default=0)) for count in range(layers - 1, 0, -1)]
+        return [[(layers, 0)], [(layers, count) for count in sparse], fewer]
 
-    def _most_bits(self, most: float, offloads: list[tuple[int, int]]) -> Placed | None:
+    def _most_bits(self, most: float, offloads: list[Offloads]) -> Placed | None:
         def placed(bits: float) -> Placed | None:
-            fitting = (each for each in self._tries(bits, offloads) if self._over(each[1]) <= {HOST})
-            return Placed(bits, first[0]) if (first := next(fitting, None)) and not self._over(first[1]) else None
+            tried = self._trial(bits)
+            for run in offloads:
+                if (first := bisect_left(run, True, key=lambda each: self._over(tried(*each)[1]) <= {HOST})) < len(run):
+                    serving, total = tried(*run[first])
+                    return None if self._over(total) else Placed(bits, serving)
+            return None
 
         steps = [step * STEP for step in range(round(most / STEP), -1, -1)]
         return placed(most) or placed(steps[bisect_left(steps, True, hi=len(steps) - 1, key=lambda b: bool(placed(b)))])
 
-    def _tries(self, bits: float, offloads: list[tuple[int, int]]) -> Iterator[tuple[Serving, Counter[int]]]:
+    def _trial(self, bits: float) -> Callable[[int, int], tuple[Serving, Counter[int]]]:
+        """From an offload to the memory that each place then needs."""
         sizes, largest = self._uniform(bits), self._largest(bits)
         # The smallest cache counts only if it does much less damage than the weights.
         damage = sum(min(d for k, d in self.menus[n].items() if self.bytes[n][k] <= size) for n, size in sizes.items())
         smallest, *larger = self.caches
         kind = larger[0] if bits and larger[1:] and 4 * self.caches[smallest] > damage else smallest
-        for layers, cpu_moe in offloads:
+
+        def tried(layers: int, cpu_moe: int) -> tuple[Serving, Counter[int]]:
             serving = replace(self.usual, cache=kind, shares=(layers,) * bool(layers), cpu_moe=cpu_moe)
             serving = self._shared_out(serving, sizes) if self.hardware.gpus[1:] else serving
-            yield serving, self.footprint.total(serving, sizes, largest)
+            return serving, self.footprint.total(serving, sizes, largest)
+
+        return tried
 
     def _over(self, total: Counter[int]) -> set[int]:
         return {place for place, size in total.items() if size > self.rooms[place]}
@@ -204,7 +215,8 @@ class Fitting:
 
     def _refusal(self) -> InputError:
         """With values that work: for the least offload that the GPU allows, or else the most that the host does."""
-        totals, margin = [total for _, total in self._tries(0, self._offloads())], self.hardware.margin
+        tried, margin = self._trial(0), self.hardware.margin
+        totals = [tried(*offload)[1] for run in self._offloads() for offload in run]
         hosted = [total for total in totals if HOST not in self._over(total)] or totals[:1]
         total = next((t for t in totals if self._over(t) <= {HOST}), min(hosted, key=lambda t: t.total() - t[HOST]))
         over, gpus = self._over(total), self.hardware.gpus

@@ -1,5 +1,6 @@
 """The names of the types that a plan chooses from."""
 
+from functools import cache
 from typing import Final
 
 from gguf import GGML_QUANT_SIZES
@@ -37,6 +38,7 @@ def known_type(text: str, what: str, names: tuple[str, ...] = (*GGUF_MENU, *NATI
     return " ".join(text.split()) if is_program(text) else known_name(text, names, what)
 
 
+@cache
 def decode_ops(kind: str) -> int:
     """The operations that decoding one weight is assumed to take."""
     searched = kind in TRELLISES or kind in _GRIDS or any(word in kind.lower() for word in ("trellis", "qtip", "quip"))

@@ -5,6 +5,7 @@ It knows nothing of bytes or types, so another price is only another list of int
 
 import math
 from collections.abc import Sequence
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -31,9 +32,12 @@ def least_damage(prices: Prices, damages: Losses, budget: int, steps: int = STEP
     room = budget - sum(map(min, prices))
     if room >= sum(front.prices[-1] for front in fronts):
         return [front.options[-1] for front in fronts]
-    table = _tabulate(fronts, room, steps)
-    picks = _spend_remainder(fronts, _trace(table, len(table.losses) - 1), room)
-    return [front.options[pick] for front, pick in zip(fronts, picks, strict=True)]
+    core, left, greedy = _core(fronts, room)
+    table = _tabulate(core, left, steps)
+    tabulated = _options(core, _trace(table, len(table.losses) - 1))
+    picks = [front.options.index(option) for front, option in zip(fronts, tabulated, strict=True)]
+    filled = _options(fronts, _spend_remainder(fronts, picks, room))
+    return min(filled, greedy, key=lambda choice: total(damages, choice))
 
 
 def least_damage_within(limits: Sequence[tuple[Prices, int]], damages: Losses, steps: int = STEPS) -> list[int] | None:
@@ -80,10 +84,10 @@ def least_price(prices: Prices, damages: Losses, limit: float) -> list[int]:
     close = least_damage(units, prices, _DAMAGE_UNITS - 1)
     # Then the table of prices up to that one settles it, exactly if prices are few enough steps.
     fronts = _fronts(prices, damages)
-    table = _tabulate(fronts, int(total(prices, close)) - sum(map(min, prices)))
+    core, left, _ = _core(fronts, int(total(prices, close)) - sum(map(min, prices)), limit)
+    table = _tabulate(core, left)
     # The margin is for the table's order of addition; the exact sum has the last word below.
-    picks = _trace(table, int(np.argmax(table.losses <= limit * (1 + 1e-12))))
-    settled = [front.options[pick] for front, pick in zip(fronts, picks, strict=True)]
+    settled = _options(core, _trace(table, int(np.argmax(table.losses <= limit * (1 + 1e-12)))))
     safest = [front.options[-1] for front in fronts]
     passing = [choice for choice in (settled, close, safest) if total(damages, choice) <= limit]
     return min(passing, key=lambda choice: total(prices, choice))
@@ -110,9 +114,45 @@ def _fronts(prices: Prices, losses: Losses) -> list[_Front]:
     return fronts
 
 
+def _options(fronts: list[_Front], picks: Sequence[int]) -> list[int]:
+    return [front.options[pick] for front, pick in zip(fronts, picks, strict=True)]
+
+
+def _core(fronts: list[_Front], room: int, limit: float = 0) -> tuple[list[_Front], int, list[int]]:
+    """The options that could be in the best choice or in any within `limit`, their room, and a greedy choice.
+
+    With prices charged as loss at any rate, a choice's loss is a constant, plus each option's excess over its piece's
+    best, plus the charge for the room that it leaves. So no option can have more excess than those sum to for the
+    greedy choice. That settles most pieces, and the table is left with few and with finer steps.
+    """
+    widest = max((len(front.prices) for front in fronts), default=1)
+    if widest == 1:
+        return fronts, room, _options(fronts, [0] * len(fronts))
+    prices = np.array([front.prices + front.prices[-1:] * (widest - len(front.prices)) for front in fronts])
+    losses = np.array([front.losses + front.losses[-1:] * (widest - len(front.losses)) for front in fronts], float)
+    pieces, rises = np.arange(len(fronts)), np.diff(prices)
+    slopes = (-np.diff(losses)[rises > 0] / rises[rises > 0]).clip(1e-150)
+    low, rate = slopes.min() / 2, slopes.max() * 2
+    while rate > low * (1 + 1e-6):  # the lowest rate at which each piece's best fits
+        middle = math.sqrt(low * rate)
+        fits = prices[pieces, (losses + middle * prices).argmin(1)].sum() <= room
+        low, rate = (low, middle) if fits else (middle, rate)
+    charged = losses + rate * prices
+    greedy = _spend_remainder(fronts, charged.argmin(1).tolist(), room)
+    excess = charged - charged.min(1, keepdims=True)
+    most = excess[pieces, greedy].sum() + rate * (room - prices[pieces, greedy].sum())
+    most += max(0, limit - losses[pieces, greedy].sum()) + 1e-12 * abs(charged.min(1)).sum()
+    core = []
+    for front, possible in zip(fronts, (excess <= most).tolist(), strict=True):
+        options, costs, damages = (list(compress(column, possible)) for column in front)
+        core.append(_Front(options, [cost - costs[0] for cost in costs], damages))
+        room -= costs[0]
+    return core, room, _options(fronts, greedy)
+
+
 class _Table(NamedTuple):
     losses: np.ndarray  # [steps + 1]: the least total loss within that many steps
-    picks: np.ndarray  # [pieces, steps + 1]: a piece's best pick when it and those before it share that many
+    picks: dict[int, np.ndarray]  # [steps + 1]: a piece's best pick when it and those before it share that many
     costs: list[list[int]]  # prices in steps
 
 
@@ -123,12 +163,12 @@ def _tabulate(fronts: list[_Front], room: int, steps: int = STEPS) -> _Table:
     step = common * max(1, -(-(room // common) // steps))
     costs = [[-(-price // step) for price in front.prices] for front in fronts]
     width = room // step + 1
-    losses = np.zeros(width)
-    widest = max((len(front.options) for front in fronts), default=1)
-    picks = np.zeros((len(fronts), width), np.min_scalar_type(widest))
-    for front, front_costs, front_picks in zip(fronts, costs, picks, strict=True):
+    losses = np.full(width, math.fsum(front.losses[0] for front in fronts if len(front.losses) == 1))
+    picks = {i: np.zeros(width, np.min_scalar_type(len(row))) for i, row in enumerate(costs) if len(row) > 1}
+    for i, front_picks in picks.items():
+        front = fronts[i]
         before, losses = losses, losses + front.losses[0]
-        for pick, cost in enumerate(front_costs):
+        for pick, cost in enumerate(costs[i]):
             if 0 < cost < width:
                 candidate = before[: width - cost] + front.losses[pick]
                 np.putmask(front_picks[cost:], candidate < losses[cost:], pick)
@@ -137,11 +177,11 @@ def _tabulate(fronts: list[_Front], room: int, steps: int = STEPS) -> _Table:
 
 
 def _trace(table: _Table, steps: int) -> list[int]:
-    chosen = []
-    for costs, picks in zip(table.costs[::-1], table.picks[::-1], strict=True):
-        chosen.append(int(picks[steps]))
-        steps -= costs[chosen[-1]]
-    return chosen[::-1]
+    chosen = [0] * len(table.costs)
+    for i, picks in reversed(table.picks.items()):
+        chosen[i] = int(picks[steps])
+        steps -= table.costs[i][chosen[i]]
+    return chosen
 
 
 def _spend_remainder(fronts: list[_Front], picks: list[int], room: int) -> list[int]:
