@@ -109,10 +109,12 @@ def _trace(stack: Stack) -> Trace:
     stack.boxed = isinstance(calls[0].output, tuple)
 
     names, batch, stages = {site: name for name, site in stack.sites.items()}, Batch(tokens), []
+    sites: dict[int, dict[nn.Module, str]] = {step: {} for step in range(ENTRY, stack.head)}
+    for site, name in names.items():
+        sites[stack.step_of(name)][site] = ""
     for step in range(ENTRY, stack.head):
         inside = [] if step == ENTRY else stack.layers[step].named_modules(prefix=f"{stack.path}.{step}")
-        watched = {site: "" for site, name in names.items() if stack.step_of(name) == step}
-        watched |= {module: path for path, module in list(inside)[1:]}
+        watched = sites[step] | {module: path for path, module in list(inside)[1:]}
         calls.clear()
         with intercepted({module: partial(record, path, module) for module, path in watched.items()}):
             batch = stack.run(step, batch)
