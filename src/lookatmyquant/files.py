@@ -5,6 +5,7 @@ import platform
 import re
 import secrets
 import shutil
+import tempfile
 import time
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -74,9 +75,9 @@ def beside(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def temporary_folder(parent: Path) -> Iterator[Path]:
-    """Only its owner can open it. After a kill, the next one in `parent` deletes it."""
-    clear_leftovers(parent)
+def temporary_folder(parent: Path | None = None) -> Iterator[Path]:
+    """Only its owner can open it. After a kill, the next one in the same place deletes it."""
+    clear_leftovers(parent := parent or Path(tempfile.gettempdir()))
     folder = _beside(parent / "lamq")
     try:
         folder.mkdir(mode=0o700)
@@ -154,5 +155,7 @@ def _writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if TEMPORARY.fullmatch(path.name):  # work towards another file, whose name the user knows
+            raise
         way = "Free some space, and run the same command again" if error.errno in FULL else "Choose another output path"
         raise SetbackError(f"Cannot write {path}: {error.strerror or error}. {way}.") from error

@@ -1,5 +1,6 @@
 """Progress on standard error, with the time left. Silent unless inside `shown()`."""
 
+import logging
 import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -13,6 +14,9 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 Item = TypeVar("Item")
 
 LOG_SECONDS = 10  # between lines, when standard error is not a terminal
+# Controls, and the marks that reverse the direction of what follows them. Joiners and odd spaces are part of a text.
+UNSAFE = {*range(0x20), *range(0x7F, 0xA0), *range(0x202A, 0x202F), *range(0x2066, 0x206A)} - {ord("\n"), ord("\t")}
+SPELLED_OUT = {code: chr(code).encode("unicode_escape").decode() for code in UNSAFE}
 
 _console: ContextVar[Console | None] = ContextVar("console", default=None)
 
@@ -29,7 +33,15 @@ def shown() -> Iterator[None]:
 
 def say(message: str) -> None:
     if console := _console.get():
-        console.print(message)
+        console.print(message.translate(SPELLED_OUT))  # it may quote a name from a file
+
+
+def warn(message: str) -> None:
+    """Of a result that is worse or slower than was asked for. A program that shows no progress gets it by logging."""
+    if _console.get():
+        say(message)
+    else:
+        logging.getLogger("lookatmyquant").warning(message.translate(SPELLED_OUT))
 
 
 def track(items: Collection[Item], label: str) -> Iterator[Item]:

@@ -18,7 +18,7 @@ import torch
 from support.tiny import TEXT, save_model
 
 import lookatmyquant
-from lookatmyquant import InputError
+from lookatmyquant import InputError, progress
 from lookatmyquant.api.inspecting import MENU_NAMES
 from lookatmyquant.api.needs import Needs
 from lookatmyquant.cli import main
@@ -187,10 +187,11 @@ def test_a_plan_for_other_shapes_is_refused_before_any_weight_is_read(tiny_model
         lookatmyquant.build("../plan.json", "a.gguf", model=tiny_model)
 
 
-def test_one_shortage_of_memory_does_not_choose_the_text_for_good_and_a_damaged_cache_is_made_again(tmp_path):
+def test_one_shortage_of_memory_does_not_choose_the_text_for_good_and_a_damaged_cache_is_made_again(tmp_path, caplog):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("lookatmyquant.text.writing.PROGRAM_BYTES", 10**15)
         assert lookatmyquant.measure("../model", effort="fast").calibration.origin == "built in"
+    assert "Using the built-in text" in caplog.text  # though no progress is shown
     profile = lookatmyquant.measure("../model", effort="fast")
     assert profile.calibration.origin == "written by the model"
     for path in tmp_path.glob("cache/measured/*"):
@@ -214,6 +215,12 @@ def test_the_disk_estimate_covers_measuring_by_passes(tmp_path, monkeypatch):
 def test_inspect_knows_each_native_type_as_the_grammar_spells_it():
     stored = {str(encode(kind, torch.randn(32, 32), None, 1).nodes[0].type): kind for kind in NATIVE_MENU}
     assert stored == MENU_NAMES
+
+
+def test_a_name_in_a_message_cannot_drive_the_terminal(capsys):
+    with progress.shown():
+        progress.say("\x1b[2J")
+    assert capsys.readouterr().err == "\\x1b[2J\n"
 
 
 def test_a_verb_can_be_sent_to_another_process():

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from lookatmyquant import InputError
-from lookatmyquant.files import check_writable, publish, temporary_folder
+from lookatmyquant.files import beside, check_writable, publish, replacing, temporary_folder
 
 
 def contents(folder):
@@ -58,6 +58,11 @@ with beside(pathlib.Path("a.b.gguf")) as file, temporary_folder(pathlib.Path()) 
             os.utime(path, (0, 0))
         check_writable(tmp_path / "other.json")
         assert set(tmp_path.iterdir()) == {live, mine, elsewhere}
+
+
+def test_a_full_disk_names_the_output_and_not_a_temporary_file(tmp_path):
+    with pytest.raises(InputError, match=r"a\.lamq: full\. Free"), beside(tmp_path / "a.lamq") as path, replacing(path):
+        raise OSError(errno.ENOSPC, "full")
 
 
 @pytest.mark.parametrize("link", [Path.symlink_to, Path.hardlink_to])

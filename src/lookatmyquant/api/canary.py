@@ -19,7 +19,7 @@ from ..measuring.importance import write_imatrix
 from ..measuring.subject import Subject
 from ..planning import Calibration, Layout
 from ..planning.shapes import shape_key
-from ..progress import say
+from ..progress import say, warn
 from ..reporting.curve import Point, blend
 from ..reporting.ladder import StockFile, Trial, Verdict
 from ..score.kl import Scorer, summary
@@ -72,7 +72,7 @@ class Judge:
         except SetbackError:
             raise
         except InputError as error:
-            say(f"{error} The canary uses the stock layout built by our encoder instead.")
+            warn(f"{error} The canary uses the stock layout built by our encoder instead.")
             return None
         finally:
             for each in paths:

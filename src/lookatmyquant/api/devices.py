@@ -5,7 +5,7 @@ from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
 from ..errors import SmallGpuError
-from ..progress import say
+from ..progress import warn
 from .arguments import as_resources
 
 Arguments = ParamSpec("Arguments")
@@ -20,7 +20,7 @@ def or_on_the_cpu(verb: Callable[Arguments, Result]) -> Callable[Arguments, Resu
         except SmallGpuError:
             if as_resources(options.get("device", "auto"), None).device != "auto":
                 raise
-        say("The GPU has too little free memory for this model, so it runs on the CPU.")
+        warn("The GPU has too little free memory for this model, so it runs on the CPU.")
         options["device"] = "cpu"
         return verb(*arguments, **options)
 

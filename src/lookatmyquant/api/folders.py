@@ -61,7 +61,8 @@ class Folder:
                 yield waiting
         except OSError as error:
             raise SetbackError(
-                f"Cannot write in {self.path}: {error.strerror or error}. See to that, and run the same command again."
+                f"Cannot write in {self.path}: {error.strerror or error}. Check its free space and permissions, and "
+                "run the same command again."
             ) from error
 
     def publish(self, files: Sequence[Path]) -> None:

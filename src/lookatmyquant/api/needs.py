@@ -24,7 +24,7 @@ from ..model.flow import BY_TOKEN, RECURRENT
 from ..model.hub import bytes_to_fetch
 from ..model.source import Source
 from ..model.stack import BATCH_TOKENS, ENTRY, FEWEST_LOGIT_TOKENS, Stack
-from ..progress import say
+from ..progress import say, warn
 
 # Fitted to the runs in docs/benchmarks.md.
 PASS_SHARE = 0.6  # of the speed of one large product, that a pass through the model reaches
@@ -56,7 +56,7 @@ class Needs:
         say(f"Estimate: {clock}, {gigabytes(self.memory)} of memory, {gigabytes(self.work + self.output)} of disk.")
         if self.tuning > self.memory:
             outcome = "which is free" if self.tunable else "so it will be left out"
-            say(f"Tuning needs {gigabytes(self.tuning)} of memory, {outcome}.")
+            (say if self.tunable else warn)(f"Tuning needs {gigabytes(self.tuning)} of memory, {outcome}.")
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from ..model.source import Source
 from ..planning import Budget, Pin, Profile
 from ..planning.prior import Prior
 from ..planning.shapes import VERSION, check_serves
-from ..progress import say
+from ..progress import warn
 from ..text.calibration import Windows
 from ..text.choice import calibration_text
 from ..text.writing import windows_at_once
@@ -69,7 +69,7 @@ def _check_guide(subject: Subject, method: Method) -> None:
     if isinstance(guide, Profile):
         check_serves(guide, layout, calibrated=method.files is not None)
         if guide.version != VERSION:
-            say(
+            warn(
                 f"The profile was made by {f'version {guide.version}' if guide.version else 'an earlier version'}, "
                 f"and this is {VERSION}. Measuring again would follow any change in the encoders."
             )

@@ -11,7 +11,7 @@ from ..formats.native import NativeWeights
 from ..machine.resources import Machine, open_machine
 from ..model.source import Source, open_source
 from ..model.stack import Stack
-from ..progress import say
+from ..progress import say, warn
 from ..score.kl import Scorer, scoring, summary
 from ..text.choice import scoring_text
 from ..text.scoring import WINDOW, scoring_windows
@@ -78,7 +78,7 @@ def _texts(paths: Paths | None, source: Source, count: int, length: int) -> dict
     texts = {str(path): scoring_windows(path, source.tokenizer, count, length) for path in as_paths(paths or [])}
     for name, windows in texts.items():
         if windows.shape[1] < length:
-            say(
+            warn(
                 f"{name} is shorter than a window of {length:,} tokens, so it is scored as one of {windows.shape[1]:,}."
             )
     return texts
@@ -89,8 +89,10 @@ def _score(scorer: Scorer, candidate: Candidate, machine: Machine) -> FileScore:
         results = scorer.compare(candidate.weights, candidate.stack(machine.device))
     else:
         results = scorer.compare(candidate.weights, cache=candidate.cache)
+    whole = summary([window for result in results.values() for window in result])
+    say(f"{candidate.name} has KL {whole.kl:.4g}.")  # a later file may fail, hours from now
     return FileScore(
-        **dict(summary([window for result in results.values() for window in result])),
+        **dict(whole),
         path=candidate.name,
         bytes=candidate.size,
         texts={name: summary(result) for name, result in results.items()},

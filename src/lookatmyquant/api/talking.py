@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from ..errors import InputError
 from ..formats.native import NativeWeights, contents
 from ..machine.resources import CPU, open_machine
-from ..progress import say
+from ..progress import warn
 from ..runtime.context import Context
 from ..runtime.devices import has_kernels, kernels_for
 from ..runtime.loading import dense_model, packed_model
@@ -140,7 +140,7 @@ def _device(name: str, dense: bool = False) -> Iterator[torch.device]:
         if dense or has_kernels(machine.device):
             yield machine.device
         elif resources.device == "auto":
-            say(f"Running on the CPU: kernels for a GPU need CUDA and Triton, and this one is {machine.device.type}.")
+            warn(f"Running on the CPU: kernels for a GPU need CUDA and Triton, and this one is {machine.device.type}.")
             yield CPU
         else:
             kernels_for(machine.device)

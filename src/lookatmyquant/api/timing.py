@@ -5,7 +5,6 @@ import shutil
 import subprocess
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from tempfile import gettempdir
 
 from pydantic import BaseModel
 
@@ -57,7 +56,7 @@ def bench(
     if not (program := shutil.which(wanted := "llama-bench" if llama_bench is None else as_path(llama_bench))):
         raise InputError(f"Cannot find the program {wanted}. Install llama.cpp, or give its path with --llama-bench.")
     path, command = as_output(output, ".toml", [Path(program)]), [str(Path(program).absolute()), *options]
-    with temporary_folder(Path(gettempdir())) as folder:
+    with temporary_folder() as folder:
         fixed, device = _token_time(command, folder, "Q8_0", LEAST_INNER)
         times = {}
         for kind in track(kinds, "Timing"):

@@ -8,10 +8,6 @@ from typing import Any, TextIO
 
 from ..errors import InputError
 
-# Controls, and the marks that reverse the direction of what follows them. Joiners and odd spaces are part of a text.
-UNSAFE = {*range(0x20), *range(0x7F, 0xA0), *range(0x202A, 0x202F), *range(0x2066, 0x206A)} - {ord("\n"), ord("\t")}
-SPELLED_OUT = {code: chr(code).encode("unicode_escape").decode() for code in UNSAFE}
-
 
 class OutputError(Exception):
     """Standard output is closed or full."""
@@ -59,6 +55,8 @@ def terminal_options(verb: str, as_json: bool) -> dict[str, Any]:
 
 def write(text: str) -> None:
     """A model's text cannot drive the terminal."""
+    from ..progress import SPELLED_OUT
+
     encoding = sys.stdout.encoding or "utf-8"
     with printing():
         print(text.translate(SPELLED_OUT).encode(encoding, "backslashreplace").decode(encoding), end="")

@@ -1,6 +1,5 @@
 """Native files: safetensors that hold a model's packed nodes, config and tokenizer, and nothing that is ever run."""
 
-import tempfile
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -15,6 +14,7 @@ from transformers import PreTrainedModel
 
 from ..codes.bounds import is_finite
 from ..errors import InputError
+from ..files import temporary_folder
 from ..model.network import as_stored
 from ..model.shortcuts import Shortcut, add_shortcuts, install, is_shortcut
 from ..model.source import HEAD, Source, without_weights
@@ -111,13 +111,11 @@ def contents(path: Path) -> Iterator[NativeWeights]:
     chunks = (chunk for name in manifest.entries for chunk in arrays[name].chunks())
     if checksum(manifest, chunks) != int(manifest.checksum, 16):
         raise damaged(path, "its checksum does not match")
-    with tempfile.TemporaryDirectory() as scratch:
+    with temporary_folder() as scratch:
         for name in manifest.files:
-            Path(scratch, name).parent.mkdir(exist_ok=True)
-            Path(scratch, name).write_bytes(bytes_of(arrays[entry(name)]).data)
-        weights = NativeWeights(
-            path, manifest.parameters, arrays, without_weights(Path(scratch), str(path)), manifest.cache
-        )
+            (scratch / name).parent.mkdir(exist_ok=True)
+            (scratch / name).write_bytes(bytes_of(arrays[entry(name)]).data)
+        weights = NativeWeights(path, manifest.parameters, arrays, without_weights(scratch, str(path)), manifest.cache)
         _check_parameters(weights)
         yield weights
 

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from ..effort import SETTINGS, Effort
 from ..machine.cache import cache_path, keep, recall
-from ..machine.journal import bytes_kept
+from ..machine.journal import bytes_kept, resumable
 from ..machine.resources import Machine
 from ..model.source import Source
-from ..progress import say
+from ..progress import say, warn
 from .builtin import builtin_windows
 from .calibration import Windows, read_windows, split_windows
 from .scoring import WINDOW
@@ -34,12 +34,13 @@ def calibration_text(
     if files:
         return read_windows(files, source.tokenizer, replace(settings, window=length), seed)
     path = cache_path(".text", source.fingerprint, effort, seed, machine.device.type, machine.max_memory)
-    texts = load(kept) if (kept := recall(path)) else {}
-    if BUILT_IN in texts and bytes_kept(source.name):  # more memory may be free now, but other text would waste that
-        say("Using the built-in text, as the run that was stopped did for lack of memory.")
-    elif OWN not in texts:
-        texts = _default_text(source, count, length, seed, machine, scoring=False)
-        keep(path, save({origin: tokens.contiguous() for origin, tokens in texts.items()}))
+    with resumable(source.name, path.name):  # two runs take turns, and so go on with the same text
+        texts = load(kept) if (kept := recall(path)) else {}
+        if BUILT_IN in texts and bytes_kept(source.name):  # other text would waste the work that is kept
+            warn("Using the built-in text, as the run that was stopped did for lack of memory.")
+        elif OWN not in texts:
+            texts = _default_text(source, count, length, seed, machine, scoring=False)
+            keep(path, save({origin: tokens.contiguous() for origin, tokens in texts.items()}))
     [(origin, tokens)] = texts.items()
     text, used = split_windows(origin, tokens, settings), len(tokens) if origin == BUILT_IN else 0
     if not settings.extra_windows:
@@ -66,8 +67,8 @@ def _default_text(
 ) -> dict[str, Tensor]:
     if together := windows_at_once(source, length, machine):
         return {OWN: write_windows(source, count, length, seed, machine, together)}
-    say("The whole model does not fit in memory, so it cannot write its own text. Using the built-in text.")
+    warn("The whole model does not fit in memory, so it cannot write its own text. Using the built-in text.")
     if len(windows := builtin_windows(source, count, length, None if scoring else seed)) < count:
         flag = "--text" if scoring else "--calibration"
-        say(f"It has {windows.numel():,} of the {count * length:,} tokens wanted. Give more with {flag}.")
+        warn(f"It has {windows.numel():,} of the {count * length:,} tokens wanted. Give more with {flag}.")
     return {BUILT_IN: windows}
