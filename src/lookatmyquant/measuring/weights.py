@@ -13,6 +13,7 @@ from .trials import Damages, centred, error_of
 # The same relative error costs about this many times more, for each layer of the model, than in one layer's matrix.
 HEAD_COST = 2.0
 LOOKUP_COST = 0.4
+SPAN = 256  # the longest block
 
 
 def by_weights(subject: Subject, settings: Settings) -> Damages:
@@ -28,7 +29,7 @@ def by_weights(subject: Subject, settings: Settings) -> Damages:
             menu = menu_of(piece, pieces.layout, [weight := source.tensor(name)])
             matrices = piece.matrix(weight)[..., piece.rows, :]
             rows, whole = _spaced(matrices.flatten(0, -2), settings.sample_rows), matrices[(0,) * (matrices.ndim - 2)]
-        rows = centred(piece, piece.ordered(rows)).double()
+        rows = _narrowed(centred(piece, piece.ordered(rows))).double()
         cost = stack.head * (HEAD_COST * head + LOOKUP_COST * (piece.name in tables)) or 1
         if piece.bucket or piece.experts is not None:  # no text says which are used most
             cost *= len(piece.rows if piece.experts is None else piece.experts) / source.shapes[piece.parameter][0]
@@ -39,6 +40,13 @@ def by_weights(subject: Subject, settings: Settings) -> Damages:
 
 def _relative(rows: torch.Tensor, program: str, settings: Settings) -> float:
     return error_of(rows, None, program, settings.tries).square().sum().item() / (rows.square().sum().item() or 1)
+
+
+def _narrowed(rows: torch.Tensor) -> torch.Tensor:
+    """A span of each row, each further along than the last. Without feedback, a row's other blocks tell little more."""
+    if rows.shape[1] <= SPAN:
+        return rows
+    return rows.gather(1, torch.arange(len(rows) * SPAN).view(-1, SPAN) % rows.shape[1])
 
 
 def _spaced(rows: torch.Tensor, count: int) -> torch.Tensor:
