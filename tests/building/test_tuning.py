@@ -99,6 +99,26 @@ def test_wide_matrices_are_fitted_on_extra_text(per_column, windows, plan, tiny_
     assert found.tolist() == [*plan.calibration.fit.tolist(), *plan.calibration.extra.tolist()][:windows]
 
 
+def test_the_original_is_run_only_on_windows_that_building_left_out(plan, tmp_path, monkeypatch):
+    def compared(self, *_):
+        flows = {flow for flow, _, _ in self._places.values() if flow.name == "wanted"}
+        assert sum(len(batch) for flow in flows for batch in flow.tokens) == 32
+        whole = open_source(plan.model.name).load(torch.float32).model
+        whole.norm = torch.nn.Identity()
+        found = [flow.batch(len(whole.layers), i).hidden[row] for flow, i, row in self._places.values()]
+        assert len(found) == 64
+        wanted = whole(torch.tensor(list(self._places))).last_hidden_state
+        assert torch.allclose(torch.stack(found), wanted, atol=1e-3)
+        raise KeyboardInterrupt
+
+    monkeypatch.setenv("LAMQ_CACHE", str(tmp_path))
+    monkeypatch.setattr(resources, "fastest_dtype", lambda _: torch.float32)
+    monkeypatch.setattr(alone, "TOKENS_A_COLUMN", 2)
+    monkeypatch.setattr(tuning.Tuner, "descend", compared)
+    with pytest.raises(KeyboardInterrupt):
+        lookatmyquant.build(plan, tmp_path / "a.gguf")
+
+
 def test_tuning_that_does_harm_is_undone(plan, untuned, tmp_path, monkeypatch):
     monkeypatch.setattr(tuning, "RATE", -0.05)
     built = lookatmyquant.build(plan, tmp_path / "a.gguf")

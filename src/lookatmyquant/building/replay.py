@@ -134,7 +134,7 @@ class Runner:
     def __init__(self, name: str, stack: Stack, journal: Journal, tokens: Sequence[Tensor], suffix: str = "") -> None:
         """Runners that differ only in `suffix` take turns, and so can keep their memos in one place."""
         self.flow, self._name = Flow(name + suffix, stack, journal, tokens), name
-        self._journal, self._device = journal, stack.device
+        self._journal, self._device, self._head = journal, stack.device, stack.head
         self._memos: dict[int, str] = {}  # their series by position, for the step in hand
 
     def waiting(self, step: int) -> Iterator[tuple[Batch, dict[int, Memo]]]:
@@ -155,6 +155,7 @@ class Runner:
             self.keep(replay, i, arrival)
 
     def leave(self, step: int) -> list[str]:
-        """The series that no later step reads."""
+        """The series that no later step reads. Tuning reads the original's last states."""
         memos, self._memos = self._memos, {}
-        return [self.flow.series(step), *memos.values()]
+        tuned_to = self._name == "original" and step == self._head
+        return [*([] if tuned_to else [self.flow.series(step)]), *memos.values()]

@@ -11,6 +11,7 @@ from ..codes.rescaling import relative_error
 from ..effort import Settings
 from ..machine.journal import Journal
 from ..machine.resources import CPU, PROGRAM_BYTES, gigabytes
+from ..measuring.alone import fitted_batches
 from ..measuring.backward import Gradients, differentiate
 from ..measuring.subject import Subject
 from ..model.flow import Flow
@@ -47,7 +48,8 @@ def tune(
     best = check()
     kinds = [list(torch.from_numpy(windows)) for windows in (calibration.extra, calibration.fit) if windows is not None]
     batches = batched(torch.stack(mixed(kinds)[: settings.tuning_rounds * settings.tuning_windows]))
-    tuner = Tuner(subject, types, Adjustable(subject, types, path, home), journal, batches, name)
+    built = Flow("original", subject.stack, journal, fitted_batches(calibration, subject.pieces))
+    tuner = Tuner(subject, types, Adjustable(subject, types, path, home), journal, batches, name, [built])
     kept, untuned = tuner.model.unchanged(), best
     for turn, some in enumerate(torch.arange(len(batches)).tensor_split(settings.tuning_rounds)):
         tuner.model.write(changes := tuner.descend(some.tolist(), RATE / 2**turn))
@@ -97,17 +99,22 @@ class Tuner:
         journal: Journal,
         batches: list[Tensor],
         name: str = "",
+        known: Sequence[Flow] = (),
     ) -> None:
-        self.model, self._stack, self._journal = model, subject.stack, journal
+        """`known` are flows of the original that have reached the head. It is run only on windows that they lack."""
+        self.model, self._stack, self._journal, self._batches = model, subject.stack, journal, batches
         self._series = f"{name}tuned"
         self._changes, self._squares = model.unchanged(), model.unchanged()
         usual = mean_error(subject, types)
         self._errors = {name: relative_error(types[name]) if name in types else usual for name in self._changes}
-        stack, self._original = subject.stack, Flow("wanted", subject.stack, journal, batches)
-        left = [step for step in range(ENTRY, stack.head) if not journal.finished(f"wanted{step}")]
-        for step in track(left, "Running the original") if left else ():
-            self._original.pass_through(step, subject.source, subject.machine.map)
-            journal.finish(f"wanted{step}", drop=[self._original.series(step)])
+        stack, self._places = subject.stack, _places(known)
+        if unseen := [window for batch in batches for window in batch if _key(window) not in self._places]:
+            flow = Flow("wanted", stack, journal, batched(torch.stack(unseen)))
+            left = [step for step in range(ENTRY, stack.head) if not journal.finished(f"wanted{step}")]
+            for step in track(left, "Running the original") if left else ():
+                flow.pass_through(step, subject.source, subject.machine.map)
+                journal.finish(f"wanted{step}", drop=[flow.series(step)])
+            self._places |= _places([flow])
         self._original_head = stack.placed(stack.read(subject.source, stack.head))
 
     def descend(self, batches: Sequence[int], rate: float) -> Changes:
@@ -129,7 +136,7 @@ class Tuner:
 
     def gradients(self, i: int) -> Changes:
         """Of batch `i`'s KL. Each layer is run again on the way back, so only its input waits in memory."""
-        stack, tokens, gradients = self._stack, self._original.tokens[i], self.model.unchanged()
+        stack, tokens, gradients = self._stack, self._batches[i], self.model.unchanged()
         with stack.substituted(stack.placed(stack.read(self.model.file, ENTRY, tokens.unique()))):
             batches = [stack.run(ENTRY, Batch(tokens))]
         for step in range(stack.head):
@@ -146,7 +153,8 @@ class Tuner:
                 gradients[name] += 0 if gradient is None else gradient
             return passed.below
 
-        hidden, wanted = batches.pop().hidden, self._original.batch(stack.head, i).hidden
+        hidden, places = batches.pop().hidden, (self._places[_key(window)] for window in tokens)
+        wanted = torch.stack([flow.batch(stack.head, batch).hidden[row] for flow, batch, row in places])
         pairs = zip(stack.chunks(hidden), stack.chunks(wanted), strict=True)
         parts: list = [back(stack.head, Batch(got), partial(self._slope, want))[0] for got, want in pairs]
         above: Gradients = [torch.cat(parts).view_as(hidden)]
@@ -159,3 +167,13 @@ class Tuner:
         with self._stack.substituted(self._original_head):
             original = self._stack.logits(wanted).softmax(-1, dtype=torch.float32)
         return logits.softmax(-1, dtype=torch.float32).sub_(original).to(logits.dtype)
+
+
+def _places(flows: Sequence[Flow]) -> dict[tuple[int, ...], tuple[Flow, int, int]]:
+    """Each window's flow, batch and row."""
+    batches = ((flow, i, batch) for flow in flows for i, batch in enumerate(flow.tokens))
+    return {_key(window): (flow, i, row) for flow, i, batch in batches for row, window in enumerate(batch)}
+
+
+def _key(window: Tensor) -> tuple[int, ...]:
+    return tuple(window.tolist())
