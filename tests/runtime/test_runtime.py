@@ -322,7 +322,7 @@ def test_a_reader_that_stops_early_ends_the_writing(file, monkeypatch, capsys):
     with os.fdopen(writer, "w") as closed:
         monkeypatch.setattr("sys.stdout", closed)
         assert main(["generate", str(file), "--prompt", "a"]) == 0
-    assert not capsys.readouterr().err
+    assert all(line.startswith("Compiling") for line in capsys.readouterr().err.splitlines())
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from gguf.quants import IQ4_NL
-from numba import njit
 
 from .feedback import pulled
+from .kernels import kernel
 from .lanes import (
     LANES,
     Lanes,
@@ -188,7 +188,7 @@ def _settle_tile(tile: Tile, shape: Shape, rough: Array, tries: Array, out: Arra
         store(out, row + 3, offset_unit)
 
 
-@njit(nogil=True, cache=True)
+@kernel("ggml's block types")
 def settle_blocks(
     first: int, last: int, problem: Problem, shape: Shape, rough: Array, tries: Array, levels: Array, scales: Array
 ) -> None:
@@ -204,7 +204,7 @@ def settle_blocks(
         copy_rows(out, 0, scales, row, count)
 
 
-@njit(nogil=True, cache=True, error_model="numpy")
+@kernel("descent in block types", error_model="numpy")
 def improve_blocks(first: int, last: int, slopes: Array, h: Array, shape: Shape, scales: Array, levels: Array) -> None:
     """Move each level in turn to its best value, given all the others. See `BlockCode.improve`."""
     moves, found, units = aligned(len(h)), aligned(len(h)), aligned(len(scales))

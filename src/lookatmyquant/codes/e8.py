@@ -15,12 +15,12 @@ from itertools import product
 
 import numpy as np
 import torch
-from numba import njit
 from torch import Tensor
 
 from ..errors import InputError
 from .base import Fields, Metric
 from .feedback import Array, close_block, floats, open_block, pull_of
+from .kernels import kernel
 from .lanes import LANES, Lanes, aligned, copy_rows, if_less, inner, least, load, magnitude, splat, store
 from .packing import BitFields
 from .threads import in_parallel
@@ -142,7 +142,7 @@ def _entry(vectors: Array, lane: int, chosen: int, patterns: Array) -> int:
     return chosen << 7 | (signs ^ (int(total) & 1) << place) & 127
 
 
-@njit(nogil=True, cache=True, error_model="numpy")
+@kernel("the E8 lattice", error_model="numpy")
 def _settle(
     first: int,
     last: int,

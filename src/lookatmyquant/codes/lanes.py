@@ -1,7 +1,6 @@
 """A numba type that holds one float32 for each of 64 rows, so that a kernel reads as scalar code and runs as SIMD.
 
 LLVM splits the vector to fit the processor's registers. Numbers mix freely with lanes in every operation.
-numba's cache watches only a kernel's own file: after changing one that kernels import, delete `__pycache__`.
 """
 
 import operator

@@ -1,10 +1,10 @@
 """A matrix product whose left factor is nearly all zeros, as the moves of a coordinate descent are."""
 
 import numpy as np
-from numba import njit
 from torch import Tensor
 
 from .feedback import floats
+from .kernels import kernel
 from .threads import in_parallel
 
 
@@ -13,7 +13,7 @@ def subtract_product(result: Tensor, moves: Tensor, right: Tensor) -> None:
     in_parallel(_subtract, len(result), result.numpy(), floats(moves), floats(right))
 
 
-@njit(nogil=True, cache=True)
+@kernel("descent")
 def _subtract(first: int, last: int, result: np.ndarray, moves: np.ndarray, right: np.ndarray) -> None:
     for row in range(first, last):
         into = result[row]

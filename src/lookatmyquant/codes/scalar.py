@@ -2,11 +2,11 @@
 
 import numpy as np
 import torch
-from numba import njit
 from torch import Tensor
 
 from .base import Metric
 from .feedback import Array, floats, pull_of, pulled
+from .kernels import kernel
 from .lanes import LANES, Lanes, aligned, copy_rows, if_less, inner, least, load, most, rint, splat, store
 from .threads import in_parallel
 
@@ -54,7 +54,7 @@ def _nearest(x: Lanes, zero: Lanes, levels: Array, edges: Array) -> tuple[Lanes,
     return index, level
 
 
-@njit(nogil=True, cache=True, error_model="numpy")
+@kernel("rounding to levels", error_model="numpy")
 def _settle(first: int, last: int, weights: Array, pull: Array, grid: tuple[Array, ...], indices: Array) -> None:
     """Fill `indices` for tiles of rows `first` to `last`."""
     levels, edges, scales, zeros = grid

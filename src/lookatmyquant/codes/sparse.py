@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from numba import njit
 from torch import Tensor
 
 from .base import Fields, Metric
 from .feedback import Array, floats, open_block, pull_of, pulled
 from .float_formats import WideFloat
+from .kernels import kernel
 from .lanes import LANES, aligned, copy_rows, if_less, inner, load, magnitude, splat, store
 from .packing import pack_bits, packed_size, unpack_bits
 from .threads import in_parallel
@@ -69,7 +69,7 @@ def _choose(tile: Array, roots: Array, start: int, stop: int, removed: int, kept
         store(kept, j, if_less(lower, removed, 0.0, 1.0))
 
 
-@njit(nogil=True, cache=True, error_model="numpy")
+@kernel("sparse masks", error_model="numpy")
 def _settle(
     first: int, last: int, weights: Array, pull: Array, roots: Array, removed: int, run: int, values: Array
 ) -> None:

@@ -7,10 +7,10 @@ Errors are fed forward from run to run. Inside a run they are counted, but the c
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 
 from .codebook import RUN, Codebook, Search, keep, nearest_run, new_search
 from .feedback import close_block, open_block, pulled
+from .kernels import kernel
 from .lanes import (
     HALF_MIN,
     LANES,
@@ -151,7 +151,7 @@ def _settle_tile(tile: Tile, search: Search, book: Codebook, scaling: Scaling, o
             close_block(tile.targets, tile.pull, first, last)
 
 
-@njit(nogil=True, cache=True)
+@kernel("the IQ1, IQ2 and IQ3 types")
 def settle_vectors(
     first: int, last: int, problem: tuple[Array, ...], book: Codebook, scaling: Scaling, fields: tuple[Array, ...]
 ) -> None:
@@ -189,7 +189,7 @@ def _improve_tile(search: Search, book: Codebook, h: Array, cost: Array, tiles: 
             store(moves, j, if_less(change, 0.0, load(moves, j), 0.0))
 
 
-@njit(nogil=True, cache=True)
+@kernel("descent in the IQ1, IQ2 and IQ3 types")
 def improve_vectors(
     first: int, last: int, problem: tuple[Array, ...], book: Codebook, scales: Array, levels: Array
 ) -> None:

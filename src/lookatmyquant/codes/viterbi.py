@@ -11,6 +11,7 @@ import numpy as np
 from numba import njit
 
 from .feedback import Array, close_block, open_block
+from .kernels import kernel
 from .lanes import LANES, aligned, copy_rows, inner, least, load_repeated, splat, store
 
 RUN = 256
@@ -107,7 +108,7 @@ def _best_loop(search: Search, run: Array, window: Array) -> None:
     best_path(search, run, search.states[half] >> search.bits)
 
 
-@njit(nogil=True, cache=True, error_model="numpy")
+@kernel("trellises", error_model="numpy")
 def settle_runs(
     first: int, last: int, weights: Array, pull: Array, table: Array, bits: int, height: int, reach: int, steps: Array
 ) -> None:

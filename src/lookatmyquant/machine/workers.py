@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -32,7 +33,8 @@ def in_threads(function: Callable[[Item], Result], items: Iterable[Item], /) -> 
     """Two at once, so that one's matrix products run on the GPU while the other's kernels run on the CPU."""
     with ThreadPoolExecutor(2) as pool:
         run = torch.no_grad()(function)
-        yield from in_order((pool.submit(run, item) for item in items), lambda job: job.result(), 2)
+        started = (pool.submit(copy_context().run, run, item) for item in items)  # the context shows progress
+        yield from in_order(started, lambda job: job.result(), 2)
 
 
 def ahead(items: Iterable[Item]) -> Iterator[Item]:

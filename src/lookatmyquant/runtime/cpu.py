@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import njit
 from torch import Tensor
 
 from ..codes.cache import levels, scales
 from ..codes.feedback import Array
 from ..codes.hadamard import mixed
+from ..codes.kernels import kernel
 from ..codes.lanes import LANES, Lanes, inner, load, part, splat
 from ..codes.trellis import CEILING, LIFT
 from ..codes.viterbi import RUN
@@ -39,7 +39,7 @@ NEIGHBOURS = 16  # rows that a thread decodes at a time
 VECTORS = 256  # keys or values that a thread decodes at a time
 AHEAD = 3  # planes of words that are fetched before they are needed
 
-kernel = njit(nogil=True, cache=True, error_model="numpy", _nrt=False, no_cfunc_wrapper=True)
+_BARE = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 _in_one, _in_two, _in_four = (look_up(max(1, registers * REGISTER)) for registers in (1, 2, 4))
 _anywhere, _near = look_up(2**16), look_up(NEAR)
 
@@ -140,7 +140,7 @@ def _weights(shape: Shape, arrays: Any, states: Lanes, row: int, vector: int) ->
     return values
 
 
-@kernel
+@kernel("packed matrices' inputs", **_BARE)
 def _spread(x: Array, spread: Array) -> None:
     """x in the order of the lanes: [tokens, columns of a tile, tiles]."""
     width = spread.shape[1]
@@ -150,7 +150,7 @@ def _spread(x: Array, spread: Array) -> None:
                 spread[token, j, tile] = x[token, np.uint64(tile * width + j)]
 
 
-@kernel
+@kernel("products with packed codes", **_BARE)
 def _product(team: np.ndarray, shape: Shape, arrays: Any, spread: Array, y: Array) -> None:
     together(_multiply_bands, (team, shape, arrays, spread, y))
 
@@ -179,7 +179,7 @@ def _multiply_bands(team: np.ndarray, shape: Shape, arrays: Any, x: Array, y: Ar
                 y[token, row - 1] += total(sums_above)
 
 
-@kernel
+@kernel("products with trellises", **_BARE)
 def _computed(team: np.ndarray, shape: Shape, arrays: Any, spread: Array, y: Array) -> None:
     together(_compute_bands, (team, shape, arrays[0], spread, y))
 
@@ -201,7 +201,7 @@ def _compute_bands(team: np.ndarray, shape: Shape, words: np.ndarray, x: Array, 
                     y[token, np.uint64(row + i)] += sums[i] * shape.unit
 
 
-@kernel
+@kernel("the quantized cache", **_BARE)
 def _unpacked(team: np.ndarray, data: np.ndarray, bits: int, table: Array, sizes: Array, found: Array) -> None:
     together(_unpack_vectors, (team, data, bits, table, sizes, found))
 
@@ -223,7 +223,7 @@ def _unpack_vectors(team: np.ndarray, data: np.ndarray, bits: int, table: Array,
                     word >>= step
 
 
-@kernel
+@kernel("decoding rows", **_BARE)
 def _rows(team: np.ndarray, shape: Shape, arrays: Any, chosen: np.ndarray, found: Array) -> None:
     together(_decode_rows, (team, shape, arrays, chosen, found))
 
@@ -245,7 +245,7 @@ def _decode_rows(team: np.ndarray, shape: Shape, arrays: Any, chosen: np.ndarray
                     scatter(found, start, shape.width, weights)
 
 
-@kernel
+@kernel("Hadamard transforms", **_BARE)
 def _turned(x: Array, signs: Array, inward: bool, odd: Array, work: Array, found: Array) -> None:
     """`work` is [2, width]."""
     width, even = len(signs), len(signs) // len(odd)

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numba import njit
 from torch import Tensor
 from torch.nn import functional
 
 from ..codes.bounds import is_finite
 from ..codes.float_formats import WideFloat
+from ..codes.kernels import kernel
 from ..codes.lanes import LANES
 from ..codes.levels import Levels
 from ..codes.packing import packed_size
@@ -116,7 +116,7 @@ def _table(code: Any, state_bits: int) -> Tensor:
     return every.to(torch.int16).view(torch.float16).float()
 
 
-@njit(nogil=True, cache=True, error_model="numpy", _nrt=False)
+@kernel("loading packed codes", error_model="numpy", _nrt=False)
 def _arrange(first: int, last: int, data: np.ndarray, shape: Shape, words: np.ndarray, most: np.ndarray) -> None:
     """Fill bands `first` to `last` of `words`, and note the greatest code in each."""
     bits, width, planes = shape.bits, shape.width, shape.planes
