@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -102,7 +103,7 @@ def build(plan: Plan, output: Output, model: PathLike | None, base: Path | None,
         f"{source.name} is not the model that this plan was measured on: its weights, config or tokenizer "
         "differ. Name the right one with --model, or measure and plan again."
     )
-    if (profile := plan.profile()) and profile.layout.parameters != source.parameters:  # with no weight fetched or read
+    if _parameters(plan) not in (None, source.parameters):  # known with no weight fetched or read
         raise another
     if base and plan.model.base and base_fingerprint(base) != plan.model.base.fingerprint:
         raise InputError(
@@ -158,6 +159,14 @@ def _likely_bytes(budget: Budget, parameters: int) -> int:
     if budget.hardware:
         return min(2 * parameters, sum(budget.hardware.rooms.values()))
     return int(parameters * (budget.bpw or 8) / 8)
+
+
+def _parameters(plan: Plan) -> int | None:
+    """Of the model that was measured, if the plan says. Building can do without its profile."""
+    with suppress(InputError):
+        if profile := plan.profile():
+            return profile.layout.parameters
+    return None
 
 
 def _programs(plan: Plan) -> list[str]:

@@ -42,7 +42,7 @@ def is_sound(path: Path) -> bool:
 class _Pickler(pickle.Pickler):
     def __init__(self, nest: io.BytesIO) -> None:
         super().__init__(nest)
-        self.storages: list[memoryview] = []
+        self.storages: list[Any] = []  # as buffers
         self._seen: dict[int, tuple[Any, ...]] = {}
 
     def persistent_id(self, value: Any) -> tuple[Any, ...] | None:
