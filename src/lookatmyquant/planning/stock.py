@@ -111,9 +111,12 @@ def stock_types(layout: Layout, recipe: str) -> dict[str, str]:
     return types
 
 
-def stock_bytes(layout: Layout, recipe: str) -> int:
-    """The size of that file with our header, which lacks the few keys that describe an importance matrix."""
-    return layout.file_bytes(stock_types(layout, recipe)) - layout.extra_bytes
+def stock_bytes(layout: Layout, recipe: str, types: dict[str, str] | None = None) -> int:
+    """The size of that file with our header, which lacks the few keys that describe an importance matrix.
+
+    Give its `types` if they are known already.
+    """
+    return layout.file_bytes(types or stock_types(layout, recipe)) - layout.extra_bytes
 
 
 def _places(layout: Layout) -> Iterator[tuple[Tensor, str, set[str]]]:

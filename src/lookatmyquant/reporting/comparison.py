@@ -127,7 +127,7 @@ def _recipes(layout: Layout, damages: Mapping[str, Mapping[str, float]], like: s
             usable = name == like or all(types[piece.name] in GGUF_MENU for piece in layout.stock.pieces)
             if usable and all(file.types != types for file in files):
                 damage = _damage(damages, types) if same_pieces else math.nan
-                files.append(File(name, types, stock_bytes(layout.stock, name), damage))
+                files.append(File(name, types, stock_bytes(layout.stock, name, types), damage))
     return files
 
 

@@ -74,9 +74,8 @@ def _caches(seen: Comparison) -> list[CacheRow]:
     """Each type that the whole cache could take, and the plan's own choice, by size."""
     layout, measured = seen.profile.layout, seen.profile.caches
     menus, tokens = [cache.types(layout.native) for cache in layout.caches], seen.plan.context or 1
-    choices = {
-        kind: dict.fromkeys(seen.cache, kind) for menu in menus for kind in menu if all(kind in m for m in menus)
-    }
+    common = [kind for first in menus[:1] for kind in first if all(kind in menu for menu in menus)]
+    choices = {kind: dict.fromkeys(seen.cache, kind) for kind in common}
     if choices and seen.cache not in choices.values():
         choices["Mixed"] = seen.cache
     rows = []

@@ -1,7 +1,7 @@
 """The way from another layout to the plan, one piece at a time."""
 
-import math
 from collections import deque
+from fractions import Fraction
 from typing import NamedTuple
 
 from ..planning.layout import padded
@@ -40,9 +40,11 @@ def trades(comparison: Comparison) -> list[Trade]:
 def totals(comparison: Comparison, ordered: list[Trade]) -> list[tuple[int, float]]:
     """The file's bytes and damage at the start, and after each trade."""
     damages = comparison.profile.damages
-    held = {name: menu[comparison.start.types[name]] for name, menu in damages.items()}
+    # An exact sum, since a float's would lose a small last figure in the first's rounding.
+    held = sum(Fraction(menu[comparison.start.types[name]]) for name, menu in damages.items())
     states = [(comparison.start.bytes, comparison.start.damage)]
-    for trade in ordered:  # summed afresh, since a running sum would lose a small last figure in the first's rounding
-        held |= {trade.name: damages[trade.name][trade.after]} if trade.after else {}
-        states.append((states[-1][0] + trade.bytes, math.fsum(held.values())))
+    for trade in ordered:
+        if trade.after:
+            held += Fraction(damages[trade.name][trade.after]) - Fraction(damages[trade.name][trade.before])
+        states.append((states[-1][0] + trade.bytes, float(held)))
     return states
