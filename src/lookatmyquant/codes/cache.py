@@ -85,7 +85,7 @@ def rounded(x: Tensor, kind: str) -> Tensor:
 
 def _as_ggml(type: gguf.GGMLQuantizationType, x: Tensor) -> Tensor:
     turn = rotation(x.shape[-1], x.device)
-    with np.errstate(invalid="ignore"):  # a model that overflows is refused where its loss is found
+    with np.errstate(invalid="ignore", over="ignore"):  # a model that overflows is refused where its loss is found
         values = gguf.dequantize(gguf.quantize((x.detach().float() @ turn).cpu().numpy(), type), type)
     return (torch.from_numpy(values).to(turn) @ turn.T).to(x.dtype)
 

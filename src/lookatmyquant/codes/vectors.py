@@ -18,6 +18,8 @@ from .vector_search import BLOCK, Scaling, improve_vectors, settle_vectors
 
 Array = np.ndarray
 
+REACH = 1e8  # beyond what any float16 scale reaches, and its fourth power is still a float32
+
 
 @dataclass(frozen=True)
 class VectorCode:
@@ -42,7 +44,11 @@ class VectorCode:
         columns, rows = weights.shape
         levels, scales = (torch.empty(columns // size, rows, dtype=torch.int8) for size in (1, self.group))
         scale = torch.empty(columns // BLOCK, rows)
-        problem = floats(weights), pull_of(metric), _relative(metric.cost if metric else torch.ones(columns))
+        problem = (
+            floats(weights.clamp(-REACH, REACH)),
+            pull_of(metric),
+            _relative(metric.cost if metric else torch.ones(columns)),
+        )
         found = levels.numpy(), scales.numpy(), scale.numpy()
         in_parallel(settle_vectors, -(-rows // LANES), problem, _codebook(self), _scaling(self), found)
         return {"levels": levels, "scale": scale.half(), "scales": scales}

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..codes.matmul import linear
+from ..errors import InputError
 from .triangular import Factor, factor
 
 GGML_RUNS = (256, 32, 16)  # an order that keeps these together suits every ggml type, so all share one factor
@@ -16,6 +17,7 @@ OWN_SHARE = 1 / 64  # of the damping, that goes by each column's own size: enoug
 TRACE = 1e-4  # of damping, on an H that has had its own
 SAMPLE = 256  # rows that are enough to judge a whole matrix by
 WORTHWHILE = 0.98  # less damping must cut the held-out error to this share, since other text differs still more
+OVERFLOW = "The model gives NaN or infinity when it runs, or values whose squares overflow. Use an undamaged copy."
 
 
 @dataclass(frozen=True)
@@ -67,8 +69,8 @@ def _damped_factor(h: Tensor, order: Tensor, damping: float) -> Factor:
     try:
         return factor(damped(h, damping, order), overwrite=True)
     except torch.linalg.LinAlgError:
-        if damping >= DAMPINGS[0]:
-            raise
+        if damping >= DAMPINGS[0]:  # then only an H that is not finite fails
+            raise InputError(OVERFLOW) from None
         return _damped_factor(h, order, 4 * damping)
 
 

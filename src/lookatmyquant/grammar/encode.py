@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..codes.bounds import is_finite
+from ..codes.bounds import FLOAT16, is_finite, largest
 from ..codes.ggml import GGML
 from ..errors import InputError
 from ..planning.menus import is_program
@@ -46,7 +46,18 @@ def quantize_matrix(weight: Tensor | np.ndarray, inputs: Tensor | np.ndarray | N
     matrices = program(
         Network({"gain": gain, "weight": Matrix(("in", "out"), weight.T.contiguous(), seen=seen)}, ("weight",))
     ).matrices
-    return checked(finished(matrices["weight"]).dense().contiguous() * matrices["gain"].values, "the matrix")
+    product = unclipped(finished(matrices["weight"]), "the matrix")
+    return checked(product.dense().contiguous() * matrices["gain"].values, "the matrix")
+
+
+def unclipped(product: Product, name: str) -> Product:
+    """Codes hold a float16 that would overflow at its largest value."""
+    fields = (field for node in product.nodes for field in node.fields.values() if field.numel())
+    if any(field.dtype == torch.float16 and largest(field) == FLOAT16.max for field in fields):
+        raise InputError(
+            f"The values of {name} are too large for the float16 that the program stores. Use wider scales or floats."
+        )
+    return product
 
 
 def checked(dense: Tensor, name: str) -> Tensor:

@@ -55,8 +55,8 @@ class Scaled:
         if isinstance(self.code, Levels):
             return {"levels": settle_columns(weights, metric, self.code.table, self.scale, self.zero)}
         # Dividing a row by one number leaves its metric as it was. `Grid.span` sees to it that there is only one.
-        groups = weights.unflatten(0, (len(self.scale), -1))
-        return self.code.settle((groups / self.scale[:, None] + self.zero[:, None]).flatten(0, 1), metric)
+        groups = weights.unflatten(0, (len(self.scale), -1)) / self.scale.where(self.scale != 0, torch.inf)[:, None]
+        return self.code.settle((groups + self.zero[:, None]).flatten(0, 1), metric)
 
     def decode(self, fields: Fields) -> Tensor:
         groups = self.code.decode(fields).unflatten(0, (len(self.scale), -1))
@@ -105,12 +105,14 @@ class Grid:
     def _fit(self, weights: Tensor) -> tuple[Tensor, Tensor]:
         ideal, least = self._measure(weights)
         stored, code = FLOATS[self._rule.stored], self._type.value
-        scale = stored.decode(stored.settle((ideal / self._unit).clamp(min=stored.least_normal), None))
+        # float16's least normal number is the size of real weights, so a row of zeros would not stay near zero.
+        floor = 0 if self._rule.stored == "f16" else stored.least_normal
+        scale = stored.decode(stored.settle((ideal / self._unit).clamp(min=floor), None))
         if least is None:
             return scale, torch.zeros_like(scale)
         low = torch.full((1, 1), float(code.extent[0]))
         if not isinstance(code, Levels):
-            return scale, low - least / (scale * self._unit)
+            return scale, low - (least / (scale * self._unit)).nan_to_num(0, 0, 0)
         # The zero point is itself a level, so that zero is stored exactly.
         return scale, code.decode({"levels": settle_columns(-least, None, code.table, scale * self._unit, low)})
 
