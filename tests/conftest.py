@@ -62,6 +62,15 @@ def little_profile(tiny_model, tmp_path_factory):
 
 
 @pytest.fixture
+def said(capsys) -> Iterator[Callable[[], str]]:
+    """`said()` is what the user has been told since the last call."""
+    from lookatmyquant import progress
+
+    with progress.shown():
+        yield lambda: capsys.readouterr().err
+
+
+@pytest.fixture
 def little_text(tmp_path_factory, monkeypatch):
     """`--effort fast` on a sixth of its text, with a cache of its own."""
     from lookatmyquant.effort import SETTINGS, Effort

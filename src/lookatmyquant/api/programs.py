@@ -6,12 +6,12 @@ from torch import Tensor
 from ..building.program import Job
 from ..effort import SETTINGS
 from ..formats.native_header import inspect_native
+from ..formats.native_write import check_storable
 from ..grammar.encode import needs_data
 from ..grammar.text import parse
 from ..grammar.word import Word
 from ..machine.resources import open_machine
 from ..model.source import open_source
-from ..progress import say
 from ..text.choice import calibration_text
 from .arguments import (
     PathLike,
@@ -49,8 +49,7 @@ def run(
         settings = SETTINGS[level]
         windows, length = (settings.fit_windows, settings.window) if unwritten else job.windows(tokens).shape
         running_needs(job, windows, length, show).check(source, machine, path)
-        if source.mtp:
-            say(f"Leaving out the multi-token-prediction tensors of {source.name}, which a native file does not hold.")
+        check_storable(source)
         if unwritten and (text := calibration_text(source, files, level, seed, machine)):
             tokens = text.fit
     steps: list[str] = []

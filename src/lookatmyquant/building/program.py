@@ -12,7 +12,7 @@ from torch import Tensor
 from ..errors import InputError
 from ..formats.native_write import NativeFile
 from ..grammar.control import check_names
-from ..grammar.encode import checked, needs_data
+from ..grammar.encode import checked, needs_data, unclipped
 from ..grammar.network import Network
 from ..grammar.rounding import finished
 from ..grammar.word import Word
@@ -69,13 +69,14 @@ class Job:
     def run(self, tokens: Tensor | None, path: Path, show: Show | None = None) -> Bits:
         """`tokens` is [windows, length], or None for no data. `show` is given the first layer at each step."""
         batches = batched(windows) if len(windows := self.windows(tokens)) else []
+        self.source.check_finite()
         with scratch() as journal:
             weights = Rewritten(self.source, self.shapes, journal)
             if self.stream:
                 self.stream.check(weights)
                 for steps in self.along_stream:
                     Walk(self.stream, steps, weights, batches, journal).run(show)
-            _ = self.nouns.neighbours  # finding them reads layers, which is best done while none is held
+            _ = self.nouns.neighbours  # finding them runs layers, which is best done while none is held
             file = NativeFile(weights, str(self.program), journal)
             passes = Passes(self.nouns, self.stack, {"original": weights, "changed": file}, batches, journal)
             for layer in track(range(self.stack.head), "Running the program"):
@@ -89,7 +90,7 @@ class Job:
             network = Network(self.nouns.layer(held, layer, passes.seen(layer)), focus, partial(passes.judge, layer))
             network = rewritten(self.by_layer, network, show)
         for name, matrix in network.matrices.items():
-            file.add(name, product := finished(matrix))
+            file.add(name, product := unclipped(finished(matrix), name))
             checked(product.dense(), name)
 
     def _bits(self, sizes: dict[str, int]) -> Bits:

@@ -1,6 +1,8 @@
 """What a model's GGUF file holds, whatever the types of its tensors."""
 
+import math
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
@@ -17,7 +19,7 @@ from ..model.source import HEAD, Source
 from ..planning.stock import left_alone
 from ..progress import say
 from . import mapping
-from .base import open_base
+from .base import MAKE, open_base
 from .families import FAMILIES
 from .families.family import Family
 from .header import Metadata
@@ -35,6 +37,13 @@ CARD_FIELDS = {
     "license_name": Keys.General.LICENSE_NAME,
     "license_link": Keys.General.LICENSE_LINK,
 }
+SAMPLING = {  # llama.cpp takes these as its defaults
+    "temperature": (Keys.General.SAMPLING_TEMP, np.float32),
+    "top_k": (Keys.General.SAMPLING_TOP_K, np.int32),
+    "top_p": (Keys.General.SAMPLING_TOP_P, np.float32),
+    "min_p": (Keys.General.SAMPLING_MIN_P, np.float32),
+}
+OF_ANOTHER_FILE = (mapping.KEY, "quantize.imatrix.", Keys.General.UUID)  # how keys about a base's own tensors start
 
 
 @dataclass(frozen=True)
@@ -82,6 +91,7 @@ def gguf_contents(source: Source) -> Contents:
     metadata: Metadata = {
         Keys.General.ARCHITECTURE: architecture,
         **_description(source),
+        **_sampling(source),
         **{key.format(arch=architecture): value for key, value in settings.items()},
         **vocabulary,
     }
@@ -99,19 +109,44 @@ def _of_base(base: Gguf, source: Source) -> Contents:
         say(f"These are never run, so they have the base's values at a safe type: {listed(drafting)}.")
     if fixed := [s.name for s in slots if s.sources and s.fixed and not left_alone(s.name, s.shape)]:
         say(f"These are transposed, which no plan can weigh, so they have a safe type: {listed(fixed)}.")
-    return Contents(
-        base.metadata, tuple(slots), {}, frozenset(), base, copied, mapping.pack_mapping(source, slots, copied)
-    )
+    packed = mapping.pack_mapping(source, slots, copied)
+    contents = Contents(base.metadata, tuple(slots), {}, frozenset(), base, copied, packed)
+    with suppress(InputError):  # with a base, `convert` needs no tokenizer
+        if stale := " and ".join(_stale(contents, source)):
+            say(f"The base differs from {source.name} in its {stale}, and the file will have the base's. {MAKE}")
+    return contents
+
+
+def _stale(base: Contents, source: Source) -> list[str]:
+    """What publishers correct after a release. A converter may change these on purpose, so they are not refused."""
+    template, rope = source.tokenizer.chat_template, getattr(source.config, "rope_parameters", None) or {}
+    template = template.get("default") if isinstance(template, dict) else template
+    factor = rope.get("factor") if rope.get("rope_type") in ("linear", "yarn") else None
+
+    def near(key: str, wanted: float | None, default: float | None) -> bool:
+        return not wanted or (
+            isinstance(found := base.setting(key, default), int | float) and math.isclose(found, wanted, rel_tol=1e-6)
+        )
+
+    same = {
+        "chat template": not template or str(base.setting(Keys.Tokenizer.CHAT_TEMPLATE)).split() == template.split(),
+        "stop token": not source.stop_tokens
+        or str(base.setting(Keys.Tokenizer.EOS_ID)) in map(str, source.stop_tokens),
+        "rope": near(Keys.Rope.FREQ_BASE, rope.get("rope_theta"), 1e4) and near(Keys.Rope.SCALING_FACTOR, factor, 1),
+    }
+    return [what for what, agrees in same.items() if not agrees]
 
 
 def written_metadata(contents: Contents, mapped: bool = True) -> dict[str, Any]:
     """For `pack_header`, but for the file's type. Without `mapped`, it is what llama-quantize would write."""
     if contents.base is None:
         return contents.metadata
-    fields: dict[str, Any] = {key: value for key, value in contents.base.packed.items() if key != mapping.KEY}
+    fields: dict[str, Any] = {
+        k: value for k, value in contents.base.packed.items() if not k.startswith(OF_ANOTHER_FILE)
+    }
     if contents.metadata.get(Keys.General.ALIGNMENT, GGUF_DEFAULT_ALIGNMENT) != GGUF_DEFAULT_ALIGNMENT:
         fields[Keys.General.ALIGNMENT] = GGUF_DEFAULT_ALIGNMENT
-    fields.setdefault(Keys.General.QUANTIZATION_VERSION, gguf.GGML_QUANT_VERSION)
+    fields[Keys.General.QUANTIZATION_VERSION] = gguf.GGML_QUANT_VERSION
     return fields | {mapping.KEY: np.frombuffer(contents.mapping, np.uint8)} if mapped else fields
 
 
@@ -165,6 +200,15 @@ def _description(source: Source) -> Metadata:
     if languages := _strings(source.card.get("language")):
         description[Keys.General.LANGUAGES] = languages
     return description
+
+
+def _sampling(source: Source) -> dict[str, Any]:
+    """What generation_config.json recommends."""
+    settings, found = source.generation_settings, {}
+    for name, (key, kind) in SAMPLING.items():
+        if isinstance(value := settings.get(name), int | float) and 0 <= value < 2**31:
+            found[key] = kind(value)
+    return found
 
 
 def _strings(value: Any) -> list[str]:

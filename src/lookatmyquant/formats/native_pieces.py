@@ -19,7 +19,7 @@ from ..planning.layout import Coding
 from ..planning.menus import BAND
 from ..progress import say
 from .native import stored_shape
-from .native_write import header_bound, kept_format, program_header
+from .native_write import check_storable, header_bound, kept_format, program_header
 from .pieces import Group, Piece, Pieces, described, gguf_pieces, offsetting
 from .slot import LARGE, listed
 
@@ -47,6 +47,7 @@ def native_pieces(source: Source, trace: Trace, programs: Sequence[str]) -> Piec
     tensors += [_tensor(piece, programs) for step in steps.values() for group in step for piece in group.pieces]
     if unused := [text for text in programs if not any(t.native and text in t.native.programs for t in tensors)]:
         program_bytes(unused[0], *tensors[-1].shape[-2:])  # raises its reason
+    check_storable(source)
     coded = {tensor.sources[0] for tensor in tensors}
     if left := [
         n for n, shape in source.shapes.items() if n not in coded and shape[1:] and math.prod(shape) >= 16 * LARGE
@@ -62,7 +63,7 @@ def native_pieces(source: Source, trace: Trace, programs: Sequence[str]) -> Piec
     tensors += [_labels(piece.name, len(piece.rows), WAVES * len(piece.blocks())) for piece in waved]
     layout = Layout(
         header_bytes=header_bound(source, tensors),
-        parameters=source.parameters,
+        parameters=source.run_parameters,
         architecture=source.config.model_type,
         layers=len(trace.stages),
         query_groups=1,

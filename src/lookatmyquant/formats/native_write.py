@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ..codes.float_formats import WIDE, Wide
+from ..errors import InputError
 from ..files import replacing
 from ..grammar.nodes import OUT, Link, Product, node_of
 from ..grammar.types import floats, integers
@@ -23,9 +25,10 @@ from ..model.rewritten import Rewritten
 from ..model.source import Source
 from ..model.stored import Rows, row_blocks
 from ..planning import Tensor as Planned
+from ..progress import say
 from .native import BLANK, checksum, stored_shape
 from .native_decode import decoded
-from .native_header import FORMAT, KEY, Manifest, StoredNode, StoredParameter
+from .native_header import FILE_NAME, FORMAT, KEY, Manifest, StoredNode, StoredParameter
 
 NODE_BYTES = 175  # the most that one of the menu's nodes adds to the header, but for its parameter's name
 BY_ROW = ("codes", "scale")  # in the menu's codes, the nodes that hold something for each row
@@ -52,6 +55,14 @@ def part_of(product: Product, rows: Tensor | None = None, joins: bool = False) -
 def kept_format(source: Source, name: str) -> Wide:
     """Of what a plan does not choose. bfloat16 is too coarse for a norm's gain to be tuned."""
     return "f32" if len(source.shapes[name]) == 1 else floats_of(source, name)
+
+
+def check_storable(source: Source) -> None:
+    """Before any work: refuse what a native file cannot hold, and say what it leaves out."""
+    if odd := next((name for name in source.files() if not re.fullmatch(FILE_NAME, name)), None):
+        raise InputError(f"A native file cannot hold {odd!r}. Give it a name that is short, and valid on Windows too.")
+    if source.mtp:
+        say(f"Leaving out the multi-token-prediction tensors of {source.name}, which a native file does not hold.")
 
 
 def program_header(program: str, name: str) -> int:
@@ -133,7 +144,7 @@ class NativeFile:
             checksum=BLANK,
             model=Path(source.name).name.encode(errors="replace").decode(),
             program=self._program,
-            original_parameters=sum(map(math.prod, source.shapes.values())),
+            original_parameters=source.run_parameters,
             files=tuple(files),
             parameters={name: parameter for name, (parameter, _) in parameters.items()},
             cache=dict(cache or {}),

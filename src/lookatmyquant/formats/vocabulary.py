@@ -8,6 +8,7 @@ import numpy as np
 from gguf import Keys, TokenType
 
 from ..model.source import Source
+from ..progress import say
 from .header import Metadata
 from .pretokenizers import identify, steps, unsupported
 
@@ -18,6 +19,7 @@ LEADING_SPACE = {"type": "Replace", "pattern": {"Regex": rf"\A{SPACE}"}, "conten
 AFTER_SPACES = {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious", "invert": False}
 # llama.cpp reads Gemma 4's thoughts and tool calls from the printed text, so these must not be hidden.
 PRINTED = ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>')
+STOPS = KEY.EOS_ID, KEY.EOT_ID, KEY.EOM_ID  # all that GGUF has room for
 NEVER = -1e9  # the score of a token that no merge makes
 
 
@@ -40,6 +42,12 @@ def tokenizer_metadata(source: Source) -> Metadata:
         types[[row for row, token in enumerate(tokens) if token in PRINTED]] = TokenType.USER_DEFINED
         metadata |= {KEY.MODEL: "gemma4", KEY.PRE: "gemma4", KEY.MERGES: _merges(tokenizer), KEY.ADD_BOS: True}
     return metadata
+
+
+def say_lost_stops(source: Source, metadata: Metadata) -> None:
+    if lost := [token for token in source.stop_tokens if token not in map(metadata.get, STOPS)]:
+        names = ", ".join(map(repr, source.tokenizer.convert_ids_to_tokens(lost[:8])))
+        say(f"GGUF has room for three stop tokens, so llama.cpp may not stop at {names}. Give it those as stop words.")
 
 
 def _tokens(tokenizer: dict[str, Any], rows: int) -> tuple[list[str], np.ndarray]:
@@ -125,7 +133,7 @@ def _special_tokens(source: Source) -> Metadata:
     stops = [token for token in dict.fromkeys([last, *source.stop_tokens]) if token is not None]
     ids = {
         KEY.BOS_ID: next((token for token in starts if token is not None), None),
-        **dict(zip((KEY.EOS_ID, KEY.EOT_ID, KEY.EOM_ID), stops, strict=False)),  # GGUF has room for three
+        **dict(zip(STOPS, stops, strict=False)),
         KEY.UNK_ID: tokenizer.unk_token_id,
         KEY.PAD_ID: tokenizer.pad_token_id,
     }

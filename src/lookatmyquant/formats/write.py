@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from gguf import GGMLQuantizationType, Keys, LlamaFileType
 
-from ..codes.bounds import fits_float16
+from ..codes.bounds import FLOAT16, fits_float16, is_finite, largest
 from ..errors import InputError
 from ..model.source import Source
 from ..model.stored import FLOATS, row_blocks
@@ -22,6 +22,7 @@ from .contents import Contents, gguf_contents, written_metadata
 from .header import Entry, aligned, pack_header
 from .slot import Slot, listed
 from .tensors import read_blocks
+from .vocabulary import say_lost_stops
 
 
 def gguf_layout(source: Source, pieces: Collection[str]) -> Layout:
@@ -82,6 +83,8 @@ def write_gguf(
     header = pack_header(_metadata(contents, label), entries.values())
     kept = [slot for slot in contents.slots if slot.name not in types]
     _say_unmeasured(source, kept)
+    if contents.base is None:
+        say_lost_stops(source, contents.metadata)
     fixed = ((slot.name, rows) for slot in kept for rows in _rounded(source, slot, slot.kept_type))
     done = dict.fromkeys(entries, 0)
     # Padding is left as zero bytes, which every type decodes as zeros.
@@ -129,9 +132,11 @@ def _values(source: Source, slot: Slot) -> Iterator[torch.Tensor]:
 
 def _rounded(source: Source, slot: Slot, kind: str) -> Iterator[np.ndarray]:
     for values in _values(source, slot):
+        if (kind in ("F16", "Q8_0") and not fits_float16(values)) or (kind == "F32" and not is_finite(values)):
+            raise InputError(
+                f"{slot.parameter or slot.name} in {source.name} is too large for {kind}. Use an undamaged model."
+            )
         if kind in FLOATS:
-            if kind == "F16" and not fits_float16(values):
-                raise InputError(f"{slot.parameter} in {source.name} is too large for F16. Use an undamaged model.")
             yield values.to(FLOATS[kind]).contiguous().view(torch.uint8).numpy()
         else:
             yield gguf.quantize(values.float().contiguous().numpy(), GGMLQuantizationType[kind])
@@ -145,9 +150,11 @@ def _converted_type(source: Source, slot: Slot) -> str:
         return "F32"
     if source.dtype(slot.sources[0]) == torch.bfloat16:
         return "BF16"
-    if source.dtype(slot.sources[0]) == torch.float16 or all(map(fits_float16, _values(source, slot))):
+    if source.dtype(slot.sources[0]) == torch.float16:
         return "F16"
-    say(f"{slot.parameter} has values too large for F16, so it stays in F32.")
+    if not (size := max(map(largest, _values(source, slot)))) or FLOAT16.tiny <= size <= FLOAT16.max:
+        return "F16"
+    say(f"{slot.parameter} has values too {'large' if size > 1 else 'small'} for F16, so it stays in F32.")
     return "F32"
 
 

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
+from ..codes.bounds import is_finite
 from ..errors import InputError
 from ..progress import say
 from .config import Description, skeleton
@@ -94,7 +95,7 @@ class Tied(_Like):
         values = self.weight.read(rows)
         chosen = torch.from_numpy(indices(self.shape[0], rows))
         same = (torch.equal(values[part], self.head.read(chosen[part])) for part in row_blocks(values.shape))
-        if self.head.shape != self.shape or not all(same):
+        if self.head.shape != self.shape or (not all(same) and is_finite(values)):  # NaN has its own refusal
             raise InputError(
                 f"{self.model} says that its head is tied to its embedding, but the two differ. "
                 "Set tie_word_embeddings to false in config.json."

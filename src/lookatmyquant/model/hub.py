@@ -17,6 +17,7 @@ WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 SETTINGS = ("config.json", "generation_config.json")
 CARD = "README.md"
+PROCESSOR_TEMPLATE = "chat_template.json"  # where some multimodal models keep their only chat template
 OLD_VOCABULARY = ("tokenizer.model", "vocab.json", "merges.txt")  # read only where there is no tokenizer.json
 TOKENIZER = (
     "tokenizer.json",
@@ -29,10 +30,10 @@ TOKENIZER = (
 
 
 def fetch_all_but_weights(model: str, revision: str | None) -> Path:
-    needed = [*SETTINGS, *TOKENIZER, INDEX]
+    needed, optional = [*SETTINGS, *TOKENIZER, INDEX], [*OLD_VOCABULARY, PROCESSOR_TEMPLATE, CARD]
     with from_hub(model), disable_progress_bars():
         try:
-            folder = hub.snapshot_download(model, revision=revision, allow_patterns=[*needed, *OLD_VOCABULARY, CARD])
+            folder = hub.snapshot_download(model, revision=revision, allow_patterns=needed + optional)
         except hub_errors.IncompleteSnapshotError:  # offline, with what transformers cached, which is not all of them
             folder = hub.snapshot_download(model, revision=revision, allow_patterns=needed, local_files_only=True)
             if not Path(folder, CARD).is_file():

@@ -6,6 +6,7 @@ import json
 import math
 import os
 import re
+from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -25,9 +26,9 @@ from ..planning import Rewrite
 from ..progress import say
 from .checkpoint import HEAD, match_weights, mtp_layers
 from .config import Description, describe, model_class, skeleton
-from .hub import CARD, OLD_VOCABULARY, SETTINGS, TOKENIZER, fetch_all_but_weights, weight_files
+from .hub import CARD, OLD_VOCABULARY, PROCESSOR_TEMPLATE, SETTINGS, TOKENIZER, fetch_all_but_weights, weight_files
 from .loading import MAX_TEXT_BYTES, brief, quiet, read_json
-from .stored import Rows, Weight
+from .stored import Rows, Weight, row_blocks
 from .tokenizer import load_tokenizer
 
 __all__ = ["HEAD", "Source", "open_source", "skeleton", "without_weights"]
@@ -82,16 +83,26 @@ class Source:
 
     @property
     def parameters(self) -> int:
-        return sum(math.prod(shape) for shape in (self.original.shapes | self.mtp).values())
+        return self.run_parameters + sum(map(math.prod, self.mtp.values()))
+
+    @property
+    def run_parameters(self) -> int:
+        """Without those for multi-token prediction, which a native file leaves out."""
+        return sum(map(math.prod, self.original.shapes.values()))
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerFast:
-        return load_tokenizer(dict(self._contents(self._tokenizer_files)), self.config, self.name)
+        return load_tokenizer(self._tokenizer_files(), self.config, self.name)
+
+    @cached_property
+    def token_rows(self) -> int:
+        """Of the tables, up to the last token. Any after it are padding. The tokens may leave gaps."""
+        return max(self.tokenizer.get_vocab().values()) + 1
 
     @cached_property
     def stop_tokens(self) -> tuple[int, ...]:
         """Every token that ends generation, the tokenizer's own first."""
-        files = [read_json(path) for name in reversed(SETTINGS) if (path := self.folder / name).is_file()]
+        files = map(self._json, reversed(SETTINGS))
         named = [self.tokenizer.eos_token_id, *(file.get("eos_token_id") for file in files), self.config.eos_token_id]
         ids = [token for entry in named for token in (entry if isinstance(entry, list) else [entry])]
         return tuple(dict.fromkeys(i for i in ids if isinstance(i, int) and 0 <= i < self.config.vocab_size))
@@ -121,19 +132,33 @@ class Source:
                     digest.update(chunk)
             return digest.hexdigest()
 
+        self.check_finite()
         parts = {name: hashlib.sha256(content).hexdigest() for name, content in self.files().items()}
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
             parts.update(zip(self._weights, pool.map(tensor_hash, self._weights), strict=True))
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
+    def check_finite(self) -> None:
+        """Read each tensor that `scan` has not, so that NaN in the last layer is refused before work on the first."""
+
+        def read(name: str) -> None:
+            shape = self._weights[name].shape
+            deque(self.scan(name, row_blocks(shape) if shape else [slice(None)]), 0)
+
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            deque(pool.map(read, [name for name in self._weights if name not in self._hashes]), 0)
+
     def files(self) -> dict[str, bytes]:
         """The config, generation config and tokenizer, by file name."""
-        return dict(self._contents(SETTINGS + self._tokenizer_files))
+        return dict(self._contents(SETTINGS)) | self._tokenizer_files()
+
+    @property
+    def generation_settings(self) -> dict[str, Any]:
+        return self._json("generation_config.json")
 
     def generation_config(self) -> transformers.GenerationConfig | None:
-        if not (path := self.folder / "generation_config.json").is_file():
+        if not (fields := self.generation_settings):
             return None
-        fields = read_json(path)
         try:
             with quiet():
                 return transformers.GenerationConfig.from_dict(fields)
@@ -180,9 +205,17 @@ class Source:
         """Where each tensor is, once the checkpoint has been checked against the config."""
         return match_weights(weight_files(self.folder, self.name, self.revision), self.described, self.name)
 
-    @property
-    def _tokenizer_files(self) -> tuple[str, ...]:
-        return TOKENIZER if (self.folder / "tokenizer.json").is_file() else TOKENIZER + OLD_VOCABULARY
+    def _tokenizer_files(self) -> dict[str, bytes]:
+        """A chat template that only the processor has is given as the tokenizer's own."""
+        folder = self.folder
+        files = dict(self._contents(TOKENIZER if (folder / "tokenizer.json").is_file() else TOKENIZER + OLD_VOCABULARY))
+        template = self._json(PROCESSOR_TEMPLATE).get("chat_template")
+        if isinstance(template, str) and not self._json("tokenizer_config.json").get("chat_template"):
+            files.setdefault("chat_template.jinja", template.encode(errors="replace"))
+        return files
+
+    def _json(self, name: str) -> dict[str, Any]:
+        return read_json(self.folder / name) if (self.folder / name).is_file() else {}
 
     def _contents(self, patterns: tuple[str, ...]) -> Iterator[tuple[str, bytes]]:
         for pattern in patterns:

@@ -27,6 +27,9 @@ def load_tokenizer(files: dict[str, bytes], config: Any, model: str) -> PreTrain
                 tokenizer = _load(Path(scratch), config)
         except Exception as error:  # the tokenizers library raises plain Exception
             raise InputError(f"Cannot load the tokenizer of {model} ({brief(error)}). Restore its files.") from error
+    templates = tokenizer.chat_template or ""
+    if not all(isinstance(one, str) for one in (templates.values() if isinstance(templates, dict) else [templates])):
+        raise InputError(f"The chat template of {model} is not text. Correct it in tokenizer_config.json.")
     beyond = {text: row for text, row in tokenizer.get_vocab().items() if row >= config.vocab_size}
     if not beyond:
         return tokenizer

@@ -79,7 +79,7 @@ def _write(source: Source, stack: Stack, seeds: list[list[int]], draws: Tensor) 
         yield tokens
         filled = torch.arange(length + -length % PAGE, device=stack.device).view(1, 1, 1, -1) < length
         output = stack.model(tokens[:, None].to(stack.device), cache=cache, attention_mask=filled if paged else None)
-        drawn = _sample(output.logits[:, 0, : len(source.tokenizer)], draw)
+        drawn = _sample(output.logits[:, 0, : source.token_rows], draw)
         for seed, queue, token in zip(seeds, queues, drawn.tolist(), strict=True):
             if not queue:
                 queue += [token, *seed] if token in source.stop_tokens else [token]

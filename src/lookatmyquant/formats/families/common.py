@@ -76,7 +76,7 @@ def rotation(rope: dict[str, Any], kinds: tuple[str, ...] = ("linear", "yarn"), 
     if kind == "yarn":
         if changed := [key for key, value in YARN_FIXED.items() if rope.get(key) not in (None, value)]:
             raise InputError(f"llama.cpp ignores YaRN's {changed[0]}. Use a model that leaves it at its default.")
-        metadata[Keys.Rope.SCALING_ORIG_CTX_LEN] = rope["original_max_position_embeddings"]
+        metadata[Keys.Rope.SCALING_ORIG_CTX_LEN] = int(rope["original_max_position_embeddings"])
     return metadata
 
 

@@ -1,0 +1,85 @@
+"""What a checkpoint says besides its weights reaches the file, or the user is told."""
+
+import json
+
+import gguf
+import pytest
+from support.bases import save_base
+from support.families import save_family
+from support.tiny import CHAT_TEMPLATE, edit_json, save_model
+
+import lookatmyquant
+from lookatmyquant import InputError
+from lookatmyquant.formats.header import read_header
+from lookatmyquant.formats.native import contents
+
+SMALL = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
+
+
+@pytest.fixture
+def model(tmp_path):
+    return save_model(tmp_path / "model", **SMALL)
+
+
+def metadata(model, **options):
+    lookatmyquant.convert(model, path := model.parent / "a.gguf", **options)
+    return read_header(path).metadata
+
+
+def test_a_template_that_only_the_processor_has_reaches_both_kinds_of_file(model):
+    (model / "chat_template.json").write_text(json.dumps({"chat_template": "P"}))
+    assert metadata(model)["tokenizer.chat_template"] == CHAT_TEMPLATE
+    edit_json(model / "tokenizer_config.json", chat_template=None)
+    assert metadata(model)["tokenizer.chat_template"] == "P"
+    lookatmyquant.run(model, path := model.parent / "a.lamq", program="rtn")
+    with contents(path) as weights:
+        assert weights.source.tokenizer.chat_template == "P"
+
+
+def test_a_template_that_cannot_be_stored_is_refused(model):
+    edit_json(model / "tokenizer_config.json", chat_template=7)
+    with pytest.raises(InputError, match="is not text"):
+        metadata(model)
+    (model / "additional_chat_templates").mkdir()
+    (model / "additional_chat_templates" / f"{'long' * 20}.jinja").write_text("R")
+    with pytest.raises(InputError, match=r"cannot hold .*longlong"):
+        lookatmyquant.compile(model, model.parent / "a.lamq", bpw=8, calibration="none")
+
+
+def test_llama_cpp_samples_as_the_generation_config_says(model, llama_cpp):
+    edit_json(model / "generation_config.json", do_sample=True, temperature=0.625, top_k=23, top_p=1, min_p=None)
+    path = lookatmyquant.convert(model, model.parent / "a.gguf").path
+    log = llama_cpp("llama-completion", "-m", path, "-p", "a", "-n", 1, "-t", 1, "-no-cnv")
+    assert all(text in log for text in ("top_k = 23", "top_p = 1.000", "temp = 0.625"))
+
+
+def test_a_fourth_stop_token_is_named(model, said):
+    edit_json(model / "generation_config.json", eos_token_id=[2, 1, 3])
+    metadata(model)
+    assert "stop tokens" not in said()
+    edit_json(model / "generation_config.json", eos_token_id=[2, 1, 3, 0])
+    metadata(model)
+    assert "may not stop at '<|endoftext|>'" in said()
+
+
+def test_a_float_for_yarns_context_is_stored_as_llama_cpp_reads_it(model, llama_cpp):
+    rope = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2, "original_max_position_embeddings": 1024.0}
+    edit_json(model / "config.json", rope_parameters=rope)
+    path = lookatmyquant.convert(model, model.parent / "a.gguf").path
+    log = llama_cpp("llama-completion", "-m", path, "-p", "a", "-n", 1, "-t", 1, "-no-cnv", "-v")
+    assert "n_ctx_orig_yarn = 1024" in " ".join(log.split())
+
+
+def test_a_stale_base_is_pointed_out_and_keys_about_its_own_tensors_go(tmp_path, said):
+    def more(writer):
+        writer.add_chat_template(CHAT_TEMPLATE)
+        writer.add_string("quantize.imatrix.file", "theirs.dat")
+        writer.add_string(gguf.Keys.General.UUID, "theirs")
+
+    base = save_base(model := save_family(tmp_path / "model", "granite", **SMALL), tmp_path / "base.gguf", more=more)
+    assert not any(str(value).startswith("theirs") for value in metadata(model, base=base).values())
+    assert "base differs" not in said()
+    edit_json(model / "config.json", eos_token_id=0, rope_scaling={"rope_type": "linear", "factor": 2.0})
+    edit_json(model / "tokenizer_config.json", chat_template="corrected", eos_token="<|endoftext|>")
+    metadata(model, base=base)
+    assert "its chat template and stop token and rope" in said()
