@@ -10,7 +10,10 @@ import torch
 from gguf import Keys
 from torch import Tensor
 
+from ..codes.bounds import is_finite
+from ..errors import InputError
 from ..formats.pieces import Group
+from ..grammar.curvature import OVERFLOW
 from ..machine.journal import resumable
 from ..model.flow import Flow
 from ..model.sites import Routing
@@ -50,6 +53,8 @@ def summed_inputs(subject: Subject, windows: Tensor) -> Sums:
                 for i, (batch, sums) in enumerate(machine.map(task, flow.entering(step))):
                     flow.put(step, i, batch)
                     totals = {name: part.double() + totals.get(name, 0) for name, part in sums.items()}
+                if not all(is_finite(total.float()) for total in totals.values()):
+                    raise InputError(OVERFLOW)
                 journal.put("sums", step, totals)
             journal.finish(f"step{step}", drop=[flow.series(step)])
         return {name: total for totals in journal.series("sums") for name, total in totals.items()}

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..codes.bounds import largest
 from ..formats.pieces import Group
 from ..model.products import ExpertMoments, Moments, expert_h, squared_norms, strips, weighted
 from ..model.stack import Held
@@ -42,6 +43,7 @@ class Fitted:
     moments: Any  # for Moments or ExpertMoments
     emphasis: Tensor  # [tokens]: |g|²
     by_row: dict[str, Tensor]  # Σg², by weight
+    peak: float  # of the inputs
 
 
 def fitted(group: Group, seen: Mapping[str, Seen]) -> Fitted:
@@ -53,9 +55,9 @@ def fitted(group: Group, seen: Mapping[str, Seen]) -> Fitted:
         emphasis += squares.sum(1)
     x = weighted(group.ordered(first.inputs), emphasis)
     if first.routing is None:
-        return Fitted(strips(x), emphasis, by_row)
+        return Fitted(strips(x), emphasis, by_row, largest(first.inputs))
     by_token = emphasis[first.routing.tokens.argsort(stable=True)].view(int(first.routing.tokens.max()) + 1, -1)
-    return Fitted((x, first.routing.counts), by_token.sum(1), by_row)
+    return Fitted((x, first.routing.counts), by_token.sum(1), by_row, largest(first.inputs))
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,7 @@ class Tally:
     def __init__(self, group: Group) -> None:
         self.group = group
         self.emphasis: list[Tensor] = []
+        self.peak = 0.0
         self._moments: Any = ExpertMoments() if group.stage.routed else Moments()
         self._by_row: dict[str, Tensor] = {}
         self._held_out: list[HeldOut] = []
@@ -94,6 +97,7 @@ class Tally:
             return self._held_out.append(part)
         self._moments.add(part.moments)
         self.emphasis.append(part.emphasis.cpu())
+        self.peak = max(self.peak, part.peak)
         self._by_row = {name: total + self._by_row.get(name, 0) for name, total in part.by_row.items()}
 
     def use(self) -> Tensor:

@@ -15,7 +15,7 @@ from ..grammar.network import Matrix
 from .sites import Experts
 from .source import Source
 from .stack import ENTRY, Batch, Held, Stack, Weights
-from .stored import Rows
+from .stored import Rows, indices
 from .trace import TINY, Stage, trace
 
 EXACT = 1e-4  # of the output's size; float32 noise is a hundred times less
@@ -79,14 +79,14 @@ class Nouns:
     def neighbours(self) -> dict[str, str]:
         """For each stage that has one, the module whose outputs can be scaled to undo a scale on the stage's columns.
 
-        The first layer of each design is read and run to find them.
+        The first layer of each design is run to find them, on random weights: its own may hide what a module does.
         """
         stack, stages = self.stack, self.trace.stages
         designs = [[(name, p.shape) for name, p in layer.named_parameters()] for layer in stack.layers]
         firsts = [designs.index(design) for design in designs]
-        batch, found = Batch(torch.arange(1, 5)[None]), {}
+        batch, found, noise = Batch(torch.arange(1, 5)[None]), {}, _Noise(self.source)
         for step in range(ENTRY, max(firsts) + 1):
-            with holding(stack, self.source, step, batch.hidden[0] if step == ENTRY else None) as held:
+            with holding(stack, noise, step, batch.hidden[0] if step == ENTRY else None) as held:
                 if step in firsts:
                     found[step] = [self._neighbour(held, step, stage, batch) for stage in stages[step]]
                 batch = stack.run(step, batch)
@@ -117,6 +117,20 @@ class Nouns:
         """[rows, columns]. A vector is one column."""
         values = torch.atleast_1d(as_stored(self.source, name, weight))
         return values.reshape(len(values), -1)
+
+
+class _Noise:
+    """Weights that keep a layer's values near 1."""
+
+    def __init__(self, source: Source) -> None:
+        self._source, self._generator = source, torch.Generator().manual_seed(0)
+
+    def tensor(self, name: str, rows: Rows = None) -> Tensor:
+        shape = self._source.shape(name)
+        values = torch.rand(
+            shape if rows is None else (len(indices(shape[0], rows)), *shape[1:]), generator=self._generator
+        )
+        return values.sub_(0.5).mul_(3 * shape[-1] ** -0.5) if shape[1:] else values.add_(0.5)
 
 
 @contextmanager

@@ -42,12 +42,17 @@ class Lookup(nn.Identity):
     """The rows that a table's tokens select pass through this."""
 
 
+def is_linear(module: nn.Module) -> bool:
+    """Falcon's own class does only what nn.Linear does. Other subclasses, such as routers, do more."""
+    return type(module) is nn.Linear or type(module).__name__ == "FalconLinear"
+
+
 def install_sites(model: Any, dtype: torch.dtype) -> dict[str, Any]:
     """Route every product and lookup through this file. Returns them by the name of their weight."""
     sites: dict[str, nn.Module] = {}
     for path, module in list(model.named_modules()):
         own = weakref.ref(module)  # a cycle would keep the model in memory until the collector happened to run
-        if type(module) in (nn.Linear, Conv1D):
+        if is_linear(module) or type(module) is Conv1D:
             module.forward = partial(_product, own)
             sites[f"{path}.weight"] = module
         elif isinstance(module, nn.Embedding) and (module is model.get_input_embeddings() or "embed_tokens" in path):

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from ..errors import InputError
 from ..machine.resources import CPU
 from .attention import install_caches, use_fast_attention
+from .config import parameter_shapes
 from .shortcuts import add_shortcuts
 from .sites import Lookup, install_sites
 from .source import HEAD, skeleton
@@ -74,14 +75,16 @@ class Stack:
         self._recipe = pickle.dumps(config), dtype, device, shortcuts, tuple(dict(cache).items())
         self.head = depth = model.config.num_hidden_layers
         self.path, self.layers = layers_of(model)
-        if not self.tables:
-            raise InputError(f"A {model.config.model_type} model has no plain table of tokens. Use another model.")
+        if not self.tables or model.get_output_embeddings() not in self.sites.values():
+            raise InputError(f"A {config.model_type} model has no plain table of tokens and head. Use another model.")
         self.caches = install_caches(self.layers, dict(cache))
         self.head_weight = next(name for name, site in self.sites.items() if site is model.get_output_embeddings())
         if self.head_weight != HEAD and not getattr(config, "tie_word_embeddings", False):
             raise InputError(
                 f"A {config.model_type} model's head is {self.head_weight}, not {HEAD}. Use another model."
             )
+        if shared := model.state_dict().keys() - parameter_shapes(model).keys() - {self.head_weight}:
+            raise InputError(f"A {config.model_type} model uses {min(shared)} in two places. Use another model.")
         self._names: dict[int, list[str]] = {step: [] for step in range(ENTRY, depth)}
         for name in model.state_dict().keys():  # noqa: SIM118
             if name not in (*self.tables, self.head_weight):

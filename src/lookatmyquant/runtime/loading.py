@@ -21,6 +21,7 @@ from ..grammar.text import read
 from ..machine.heap import release_memory
 from ..machine.resources import gigabytes
 from ..model.config import skeleton
+from ..model.sites import is_linear
 from ..model.stored import Stored
 from .cache import with_cache
 from .layout import arranged, shape_of
@@ -60,6 +61,8 @@ def packed_model(weights: NativeWeights, device: torch.device) -> PreTrainedMode
     }
     for module in model.modules():  # a tied head holds the table's own parameter
         module._parameters.update({key: packed[id(p)] for key, p in module._parameters.items() if id(p) in packed})
+        if is_linear(module):  # Falcon's transposes its weight, which would decode it for every token
+            module.__class__ = nn.Linear
     if any(isinstance(matrix, Stacked) for matrix in matrices.values()):
         model.set_experts_implementation("eager")  # the others multiply by a whole stack
     model.register_state_dict_post_hook(_decode_state)
