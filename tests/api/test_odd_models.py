@@ -15,8 +15,6 @@ from transformers import AutoConfig
 import lookatmyquant
 from lookatmyquant import InputError
 from lookatmyquant.formats.write import write_gguf
-from lookatmyquant.machine.resources import Machine
-from lookatmyquant.measuring.subject import Subject
 from lookatmyquant.model.source import Source, open_source
 from lookatmyquant.model.stack import Stack
 from lookatmyquant.runtime.weight import PackedWeight
@@ -46,7 +44,8 @@ def test_extreme_weights_give_a_close_file(tmp_path, text, names, factor):
 
 def test_vanishingly_small_weights_stay_so_in_a_native_file(tmp_path):
     model = scaled(save_model(tmp_path / "model", **SMALL), {"mlp": 1e-25})
-    path = lookatmyquant.compile(model, tmp_path / "a.lamq", bpw=5, calibration="none").path
+    coarse = "scale('span') >> restrict(integers(3))"  # whose least step is 1e20 times these weights
+    path = lookatmyquant.compile(model, tmp_path / "a.lamq", bpw=5, calibration="none", program=coarse).path
     assert lookatmyquant.load(path, dense=True).model.layers[0].mlp.up_proj.weight.abs().max() < 1e-24
 
 
@@ -61,7 +60,7 @@ def test_huge_activations_get_no_type_that_overflows_in_llama_cpp(size, kinds, l
     assert oracle.logits(llama_cpp, path, TEXT[:25])[1].isfinite().all()  # a longer text would go to BLAS, unrounded
 
     edited = plan.model_copy(update={"pieces": plan.pieces | {down: kinds[-1]}, "max_bytes": None})
-    with pytest.raises(InputError, match=f"{down} are too large for {kinds[-1]}"):
+    with pytest.raises(InputError, match=f"{down} rule out '{kinds[-1]}'"):
         lookatmyquant.build(edited, path)
     lookatmyquant.build(edited.model_copy(update={"measured": None}), path)
     assert not oracle.logits(llama_cpp, path, TEXT[:25])[1].isfinite().all()
@@ -154,9 +153,12 @@ def test_a_model_that_overflows_gives_no_profile_and_no_imatrix(tmp_path, text):
 
 
 def test_bits_of_a_native_file_are_over_the_weights_that_it_holds(tmp_path, said):
-    source = open_source(save_family(tmp_path, "qwen3_5", **SHALLOW["qwen3_5"]))
-    layout = Subject.of(source, Machine(), native=True).pieces.layout
-    assert layout.parameters == sum(p.numel() for p in source.load(torch.float32).parameters()) < source.parameters
+    narrow = {"hidden_size": 32, "intermediate_size": 32, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
+    model = save_family(tmp_path / "model", "qwen3_5", **SHALLOW["qwen3_5"] | narrow)
+    profile = lookatmyquant.measure(model, menu="native", calibration="none", effort="fast")
+    built = lookatmyquant.build(lookatmyquant.plan(profile, bpw=7), tmp_path / "a.lamq")
+    held = sum(parameter.numel() for parameter in lookatmyquant.load(built.path, dense=True).parameters())
+    assert 6.5 < built.bits_per_weight == 8 * sum(total.bytes for total in built.types.values()) / held <= 7
     assert "Leaving out the multi-token-prediction" in said()
 
 

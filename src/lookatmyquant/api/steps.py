@@ -103,8 +103,10 @@ def build(plan: Plan, output: Output, model: PathLike | None, base: Path | None,
         f"{source.name} is not the model that this plan was measured on: its weights, config or tokenizer "
         "differ. Name the right one with --model, or measure and plan again."
     )
-    if _parameters(plan) not in (None, source.parameters):  # known with no weight fetched or read
-        raise another
+    if profile := _profile(plan):  # these are known with no weight read
+        if profile.layout.parameters not in (source.parameters, source.run_parameters):
+            raise another
+        _check_ranges(plan, profile)
     if base and plan.model.base and base_fingerprint(base) != plan.model.base.fingerprint:
         raise InputError(
             f"{base} is not the base that this plan was measured with: its metadata or tensors differ. "
@@ -161,12 +163,22 @@ def _likely_bytes(budget: Budget, parameters: int) -> int:
     return int(parameters * (budget.bpw or 8) / 8)
 
 
-def _parameters(plan: Plan) -> int | None:
-    """Of the model that was measured, if the plan says. Building can do without its profile."""
+def _profile(plan: Plan) -> Profile | None:
+    """Building can do without it."""
     with suppress(InputError):
-        if profile := plan.profile():
-            return profile.layout.parameters
+        return plan.profile()
     return None
+
+
+def _check_ranges(plan: Plan, profile: Profile) -> None:
+    """An edit may give a piece a type that measuring ruled out. F16 is always one of those."""
+    for name, menu in profile.damages.items():
+        if (
+            "F16" not in menu
+            and (kind := plan.pieces.get(name, "BF16").strip().upper()) not in menu
+            and not is_program(kind)
+        ):
+            raise InputError(f"The values or inputs of {name} rule out {kind!r}. Choose from {', '.join(menu)}.")
 
 
 def _programs(plan: Plan) -> list[str]:
@@ -210,7 +222,9 @@ def check_split(subject: Subject, types: Mapping[str, str], output: Output, max_
 
 
 def published(source: Source, unfinished: Path, output: Output) -> Written:
-    found, parts = inspect_native(unfinished) if is_native(output.path) else inspect_gguf(unfinished), []
+    native = is_native(output.path)
+    found, parts = inspect_native(unfinished) if native else inspect_gguf(unfinished), []
+    parameters = source.run_parameters if native else source.parameters
     if output.split_size:
         parts = split_file(unfinished, output.path, output.split_size)
     else:
@@ -219,6 +233,6 @@ def published(source: Source, unfinished: Path, output: Output) -> Written:
         path=str(parts[0] if parts else output.path),
         parts=list(map(str, parts)),
         bytes=sum(part.stat().st_size for part in parts) or found.bytes,
-        bits_per_weight=8 * sum(total.bytes for total in found.types.values()) / source.parameters,
+        bits_per_weight=8 * sum(total.bytes for total in found.types.values()) / parameters,
         types=found.types,
     )

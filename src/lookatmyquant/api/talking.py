@@ -129,7 +129,7 @@ def _writer(
         raise InputError(f"--top-p must be above 0 and at most 1, such as 0.9, not {top_p!r}.")
     with _device(device) as chosen, contents(_native(file)) as weights:
         generator = torch.Generator(chosen).manual_seed(seed)
-        sampler = Sampler(len(weights.source.tokenizer), temperature, top_p, generator)
+        sampler = Sampler(weights.source.token_rows, temperature, top_p, generator)
         yield Writer(weights, chosen, count, sampler, stream or (lambda _: None))
 
 

@@ -30,7 +30,6 @@ UNCALIBRATED_CHECK = 3, 256  # windows, and tokens in each
 def building_file(subject: Subject, plan: Plan, path: Path) -> Iterator[Score]:
     """Write straight to `path`, and score the file. A run that is stopped before the block ends can be resumed."""
     settings, types = SETTINGS[plan.effort], plan.types_for(subject.pieces.layout)
-    _check_ranges(plan, types)
     with _journal(subject, plan, types) as journal:
         subject = subject.ranked(plan.calibration)
         subject.files.write(path, plan, Builder(subject, types, plan.calibration, settings, journal).encoded())
@@ -82,16 +81,6 @@ def check_file(scorer: Scorer, subject: Subject, plan: Plan, path: Path) -> Scor
     layout = subject.pieces.layout
     cache = by_reader(layout.caches, plan.cache_for(layout))
     return summary(scorer.compare(subject.files.read(path), cache=cache)["check"])
-
-
-def _check_ranges(plan: Plan, types: Mapping[str, str]) -> None:
-    """An edit may give a piece a type that measuring ruled out. F16 is always one of those."""
-    profile = plan.profile()
-    for name, menu in profile.damages.items() if profile else ():
-        if "F16" not in menu and name in types and types[name] not in menu:
-            raise InputError(
-                f"The values or inputs of {name} are too large for {types[name]}. Choose from {', '.join(menu)}."
-            )
 
 
 def _check_calibration(calibration: Calibration, subject: Subject) -> None:

@@ -37,7 +37,7 @@ CARD_FIELDS = {
     "license_name": Keys.General.LICENSE_NAME,
     "license_link": Keys.General.LICENSE_LINK,
 }
-SAMPLING = {  # llama.cpp takes these as its defaults
+SAMPLING: dict[str, tuple[str, Any]] = {  # llama.cpp takes these as its defaults
     "temperature": (Keys.General.SAMPLING_TEMP, np.float32),
     "top_k": (Keys.General.SAMPLING_TOP_K, np.int32),
     "top_p": (Keys.General.SAMPLING_TOP_P, np.float32),

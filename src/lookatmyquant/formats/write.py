@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from gguf import GGMLQuantizationType, Keys, LlamaFileType
 
-from ..codes.bounds import FLOAT16, fits_float16, is_finite, largest
+from ..codes.bounds import FLOAT16, largest
 from ..errors import InputError
 from ..model.source import Source
 from ..model.stored import FLOATS, row_blocks
@@ -23,6 +23,9 @@ from .header import Entry, aligned, pack_header
 from .slot import Slot, listed
 from .tensors import read_blocks
 from .vocabulary import say_lost_stops
+
+# The largest value of each type that a tensor may have with no plan. BF16 reaches as far as the checkpoint does.
+REACH = {"F32": torch.finfo().max, "F16": FLOAT16.max, "Q8_0": 127 * FLOAT16.max}
 
 
 def gguf_layout(source: Source, pieces: Collection[str]) -> Layout:
@@ -132,7 +135,7 @@ def _values(source: Source, slot: Slot) -> Iterator[torch.Tensor]:
 
 def _rounded(source: Source, slot: Slot, kind: str) -> Iterator[np.ndarray]:
     for values in _values(source, slot):
-        if (kind in ("F16", "Q8_0") and not fits_float16(values)) or (kind == "F32" and not is_finite(values)):
+        if kind in REACH and not largest(values) <= REACH[kind]:
             raise InputError(
                 f"{slot.parameter or slot.name} in {source.name} is too large for {kind}. Use an undamaged model."
             )

@@ -11,9 +11,8 @@ from torch import Tensor
 
 from ..codes.rescaling import unrepaired
 from ..effort import Settings
-from ..errors import InputError
 from ..formats.native_pieces import ranked
-from ..grammar.curvature import OVERFLOW, Curvature, with_lookup
+from ..grammar.curvature import Curvature, with_lookup
 from ..machine.heap import release_memory
 from ..machine.journal import Journal
 from ..model.flow import Flow, distinct
@@ -36,7 +35,6 @@ from .usage import token_ranks, with_allowance
 HEAD_ROWS = 8  # times the usual sample: a head has many rows, and very uneven ones, unless it is in buckets
 TEMPER = 0.6  # the power of a token's squared gradient that weighs it in building
 UNREPAIRED = 0.9  # the share of a layer matrix's damage that is left once later matrices have been refitted
-MOST_DAMAGE = 1e24  # so that any sum of them fits in a profile
 
 Reduce = Callable[[dict[str, Seen]], Any]
 
@@ -172,8 +170,6 @@ class Measurer:
             damages.append({n: {p: self._left_of(found, n, p) * d for p, d in some[n].items()} for n in some})
         if found.step == ENTRY:
             damages.append(self._lookups(found, ranks, menus, head and Curvature(head.h, damping[head.stage])))
-        if not all(damage < MOST_DAMAGE for some in damages for menu in some.values() for damage in menu.values()):
-            raise InputError(OVERFLOW)
         return {"damages": damages, "damping": damping, "emphasis": found.emphasis, "lookup": lookup, "ranks": ranks}
 
     def _lookups(self, found: _Gathered, ranks: dict[str, Tensor], menus: Menus, tied: Curvature | None) -> Damages:

@@ -1,9 +1,10 @@
 """From a model and some text to a Profile, through the cache."""
 
-import torch
+import math
 
 from ..effort import SETTINGS, Effort
 from ..errors import InputError
+from ..grammar.curvature import OVERFLOW
 from ..machine.cache import cache_path, keep, recall
 from ..machine.journal import resumable
 from ..model.source import Source
@@ -16,6 +17,8 @@ from .direct import by_passes
 from .subject import Subject
 from .trials import Damages
 from .weights import by_weights
+
+MOST_DAMAGE = 1e30  # that a profile holds; a program's least step can dwarf weights that are vanishingly small
 
 
 def measure_profile(
@@ -31,14 +34,10 @@ def measure_profile(
             return cached.model_copy(update={"model": model, "layout": layout})  # the name and header are not content
         if text is None:
             damages, calibration = by_weights(subject, settings), None
+        elif method == "curvature":
+            damages, calibration = Measurer(subject, text, settings, seed, journal).run()
         else:
-            try:
-                if method == "curvature":
-                    damages, calibration = Measurer(subject, text, settings, seed, journal).run()
-                else:
-                    damages, calibration = by_passes(subject, text, settings, seed, journal, method == "probe")
-            except torch.linalg.LinAlgError as error:  # at the most damping, only an H that is not finite fails
-                raise InputError(f"{source.name} gives NaN or infinity when it runs. Use an undamaged copy.") from error
+            damages, calibration = by_passes(subject, text, settings, seed, journal, method == "probe")
         profile = profile_from(subject, damages, calibration, effort, seed)
         keep(path, profile.model_dump_json().encode())
     return profile
@@ -49,6 +48,11 @@ def profile_from(
 ) -> Profile:
     """`damages` are by piece and, if they are known, by cache."""
     source, layout = subject.source, subject.pieces.layout
+    if not all(math.isfinite(damage) for menu in damages.values() for damage in menu.values()):
+        raise InputError(OVERFLOW)
+    damages = {
+        name: {kind: min(damage, MOST_DAMAGE) for kind, damage in menu.items()} for name, menu in damages.items()
+    }
     options = {
         piece.name: tuple(
             Option(program=kind, bytes=piece.bytes_as(kind), damage=damage, decode_ops=decode_ops(kind))

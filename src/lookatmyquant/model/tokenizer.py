@@ -1,7 +1,6 @@
 """A checkpoint's tokenizer, run just as it was saved."""
 
 import json
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,7 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from ..errors import InputError
+from ..files import temporary_folder
 from ..progress import say
 from .hub import OLD_VOCABULARY
 from .loading import brief, quiet
@@ -17,14 +17,14 @@ from .loading import brief, quiet
 def load_tokenizer(files: dict[str, bytes], config: Any, model: str) -> PreTrainedTokenizerFast:
     if not files.keys() & {"tokenizer.json", *OLD_VOCABULARY}:
         raise InputError(f"{model} has no tokenizer. Add its tokenizer.json or tokenizer.model.")
-    with tempfile.TemporaryDirectory() as scratch:
+    with temporary_folder() as scratch:
         # A clean copy, because transformers cannot read a file that starts with a byte-order mark.
         for name, content in files.items():
-            Path(scratch, name).parent.mkdir(exist_ok=True)
-            Path(scratch, name).write_bytes(content)
+            (scratch / name).parent.mkdir(exist_ok=True)
+            (scratch / name).write_bytes(content)
         try:
             with quiet():
-                tokenizer = _load(Path(scratch), config)
+                tokenizer = _load(scratch, config)
         except Exception as error:  # the tokenizers library raises plain Exception
             raise InputError(f"Cannot load the tokenizer of {model} ({brief(error)}). Restore its files.") from error
     templates = tokenizer.chat_template or ""
