@@ -100,7 +100,7 @@ def test_the_files_are_what_their_names_say(made, folder, model, llama_cpp, tmp_
 def test_the_card_says_how_to_reproduce_its_figures(made, folder, model, options, monkeypatch, capsys):
     card = (folder / "README.md").read_text(encoding="utf-8")
     front = yaml.safe_load(card.split("---\n")[1])
-    assert (front["license"], front["base_model"]) == ("apache-2.0", "My model")
+    assert front["license"] == "apache-2.0" and "base_model" not in front  # a folder's name is no id on the hub
     assert "private" not in card and "lighthouse" not in card
     shutil.copytree(model, folder / model.name)
     shutil.copy(options["text"], folder)
@@ -182,6 +182,7 @@ def test_widths_leave_rungs_out_and_a_failing_llama_quantize_is_announced(option
     narrow = save_model(tmp_path / "narrow", **SHAPES | {"hidden_size": 192})
     monkeypatch.setattr(canary, "has_quantizer", lambda _: True)
     monkeypatch.setattr(canary, "llama_quantize", fail)
+    monkeypatch.setattr(canary, "remember", None)  # the next run should try the program again
     with progress.shown():
         found = lookatmyquant.ladder(narrow, tmp_path / "files", rungs=["Q4_K_M", "IQ4_NL"], **options)
     assert [rung.name for rung in found.rungs] == ["IQ4_NL"] and "blocks of 256" in found.left_out["Q4_K_M"]

@@ -158,6 +158,10 @@ def test_fit_reads_linux(machine, tmp_path, monkeypatch):
     (card / "mem_info_vram_used").write_text(f"{GIB}\n")
     assert Budget.parse(fit=True, context=4096).text == "--vram 15360MiB --ram 8192MiB --context 4096"
     machine("nvidia-smi", "print(12000 if '--id=1' in sys.argv else '24000\\r\\n12000')")
+    monkeypatch.delenv("CUDA_DEVICE_ORDER", raising=False)
+    with pytest.raises(InputError, match="another order"):
+        Budget.parse(fit=True)
+    monkeypatch.setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
     assert Budget.parse(fit=True).hardware.gpus == (24000 * MIB, 12000 * MIB)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
     assert Budget.parse(fit=True).hardware.gpus == (12000 * MIB,)

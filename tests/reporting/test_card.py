@@ -28,7 +28,8 @@ def test_names_stay_text(tmp_path):
     stock = [StockFile(name="Q4_K_M", bytes=GIB, kl=0.2)]
     verdict = Verdict(passed=True, by_llama_quantize=True, windows=4, trials=[trial], stock=stock)
     fields, command = {"license": ODD, "language": ["en", "no"], "license_link": {"a": 1}}, ["lamq", ODD]
-    Card(ODD, None, fields, [rung("Q4_K_M", GIB, 0.1)], {"Q2_K": ODD}, verdict, [ODD], command, command).write(tmp_path)
+    rungs = [rung("Q4_K_M", GIB, 0.1)]
+    Card(ODD, "abc", fields, rungs, {"Q2_K": ODD}, verdict, [ODD], command, command).write(tmp_path)
     front, body = re.fullmatch(r"---\n(.*?)\n---\n(.*)", (tmp_path / "README.md").read_text("utf-8"), re.S).groups()
     spelled = ODD.replace("\n", "\\n").replace("\x1b", "\\x1b")
     assert yaml.safe_load(front) == {

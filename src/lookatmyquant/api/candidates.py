@@ -41,10 +41,11 @@ def as_list(values: Paths) -> list[PathLike]:
 
 def as_places(files: Paths) -> list[Path | Remote]:
     """Only a string can name a repository. Nothing is asked of the hub yet."""
-    places = [(isinstance(file, str) and as_remote(file)) or as_path(file) for file in as_list(files)]
+    files = as_list(files)
+    places = [(isinstance(file, str) and as_remote(file)) or as_path(file) for file in files]
     if not places:
         raise InputError("No file to score was given. Name at least one.")
-    for file, place in zip(as_list(files), places, strict=True):
+    for file, place in zip(files, places, strict=True):
         if isinstance(place, Path) and not os.path.exists(place):  # noqa: PTH110 (pathlib raises on long names)
             either = isinstance(file, str) and NAME.fullmatch(file) and not is_native(place)
             hint = f", or write hf.co/{file} if it is a repository on the hub" if either else ""

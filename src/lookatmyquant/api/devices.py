@@ -1,6 +1,6 @@
 """What `device="auto"` does when the GPU is too small."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
@@ -15,6 +15,8 @@ Result = TypeVar("Result")
 def or_on_the_cpu(verb: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     @wraps(verb)
     def run(*arguments: Any, **options: Any) -> Result:
+        arguments = tuple(map(_repeatable, arguments))
+        options = {key: _repeatable(value) for key, value in options.items()}
         try:
             return verb(*arguments, **options)
         except SmallGpuError:
@@ -25,3 +27,8 @@ def or_on_the_cpu(verb: Callable[Arguments, Result]) -> Callable[Arguments, Resu
         return verb(*arguments, **options)
 
     return run
+
+
+def _repeatable(value: Any) -> Any:
+    """An iterator of pins or files would be empty the second time."""
+    return list(value) if isinstance(value, Iterator) else value

@@ -152,7 +152,8 @@ class _Job:
                 ours = {rung: scores[rung] for rung in tried}
                 verdict = canary.judged(ours, stock, self.profile.layout.parameters, bool(theirs))
                 result = self._published(plans, scores, verdict) if verdict.passed else None
-                canary.remember(verdict, kept)  # not sooner, or a run that carries on would build other files
+                if verdict.by_llama_quantize == canary.has_quantizer(self.order.method):  # one that failed may be repaired
+                    canary.remember(verdict, kept)  # not sooner, or a run that carries on would build other files
             if result:
                 return result
         if not verdict.passed:
@@ -189,7 +190,7 @@ class _Job:
         # llama.cpp opens a split file's first part, so that comes last, and the card comes after all.
         files = [self.staging / file for rung in rungs for file in reversed(rung.files)]
         folder.publish([*files, *card.write(self.staging)])
-        notes = [] if source.revision else [f"The card's base_model is {name}, from the folder. Give it the hub's id."]
+        notes = [] if source.revision else ["The model is a local folder, so the card names no base_model on the hub."]
         notes += [] if source.card.get("license") else ["The model's own card gives no licence, so this one has none."]
         if others := sorted({path.name for path in folder.path.glob("*.gguf")} - {file.name for file in files}):
             notes.append(f"These were in the folder already, and are not on the card: {', '.join(others)}.")

@@ -94,4 +94,4 @@ class NativeFiles:
             return weights
 
     def scales(self, path: Path, pieces: Mapping[Piece, str]) -> Scales:
-        return NativeScales(path, pieces)
+        return NativeScales(path, self.source, pieces)

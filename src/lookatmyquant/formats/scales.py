@@ -1,6 +1,7 @@
 """The scales and norm gains inside a written file, which tuning changes in place."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
@@ -9,9 +10,11 @@ import torch
 from torch import Tensor
 
 from ..codes.rescaling import get_scales, scaled, set_scales
+from ..errors import InputError
 from ..model.source import Source
 from ..model.stack import Weights
 from ..planning.menus import BLOCKS
+from .contents import gguf_contents
 from .native import checksum, contents
 from .native_decode import bytes_of, row_places
 from .native_header import entry, opened
@@ -65,13 +68,15 @@ class GgufScales:
 
 
 class NativeScales:
-    def __init__(self, path: Path, pieces: Mapping[Piece, str]) -> None:
+    def __init__(self, path: Path, source: Source, pieces: Mapping[Piece, str]) -> None:
         with contents(path) as self.file:
             self._path, self.blocks = path, {piece: piece.width for piece in pieces}
         parameters = self.file.parameters
-        self.shifts = {
-            n: 0.0 for n, p in parameters.items() if len(p.shape) == 1 and "norm" in n and n[-6:] == "weight"
-        }
+        gains = (n for n, p in parameters.items() if len(p.shape) == 1 and "norm" in n and n.endswith("weight"))
+        shifts = {}
+        with suppress(InputError):  # of another family, a shifted gain only takes smaller steps
+            shifts = {slot.parameter: slot.change.shift for slot in gguf_contents(source).slots if slot.change}
+        self.shifts = {name: shifts.get(name, 0.0) for name in gains}
         self._scales: list[tuple[Piece, str, Tensor, np.ndarray]] = []  # an array, its rows in the piece, its values
         for piece in pieces:
             parameter, arrays = parameters[piece.parameter], self.file.nodes(piece.parameter)

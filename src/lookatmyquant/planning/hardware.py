@@ -72,9 +72,15 @@ def _nvidia() -> list[int]:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if not shutil.which("nvidia-smi") or visible in ("", "-1"):
         return []
-    query = "nvidia-smi", "--query-gpu=memory.free", "--format=csv,noheader,nounits"
+    query = "nvidia-smi", "--format=csv,noheader,nounits"
+    unequal = len(set(_numbers(*query, "--query-gpu=memory.total"))) > 1
+    if unequal and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
+        raise InputError(
+            "This machine's GPUs differ in size, and llama.cpp may number them in another order than nvidia-smi. "
+            "Set CUDA_DEVICE_ORDER=PCI_BUS_ID here and for llama-server, or give --vram in llama.cpp's order."
+        )
     chosen = [[f"--id={gpu.strip()}"] for gpu in visible.split(",")] if visible else [[]]
-    return [free * MIB for gpu in chosen for free in _numbers(*query, *gpu)]
+    return [free * MIB for gpu in chosen for free in _numbers(*query, "--query-gpu=memory.free", *gpu)]
 
 
 def _amd() -> list[int]:

@@ -58,12 +58,9 @@ class Card:
 
     def _front_matter(self) -> str:
         inherited = {key: value for key in INHERITED if _is_words(value := self.fields.get(key))}
-        own = {
-            "base_model": one_line(self.model),
-            "base_model_relation": "quantized",
-            "tags": ["gguf", "llama.cpp", "lookatmyquant"],
-        }
-        return yaml.safe_dump(inherited | own, sort_keys=False, width=10_000)
+        base = {"base_model": one_line(self.model), "base_model_relation": "quantized"} if self.revision else {}
+        tags = {"tags": ["gguf", "llama.cpp", "lookatmyquant"]}
+        return yaml.safe_dump(inherited | base | tags, sort_keys=False, width=10_000)
 
 
 def picks(rungs: Sequence[Rung]) -> dict[int, list[str | None]]:
