@@ -127,6 +127,7 @@ def test_a_stop_ends_the_command_whatever_a_library_does_with_it(library, capsys
             Path("tidied").touch()
 
     monkeypatch.setattr(lookatmyquant, "inspect", verb)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Ray may have taken it in an earlier test
     assert main(["inspect", "a.gguf"]) == 130 and Path("tidied").exists()
     assert (
         capsys.readouterr().err.startswith("lamq: interrupted") and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL

@@ -133,7 +133,8 @@ class Source:
             return digest.hexdigest()
 
         self.check_finite()
-        parts = {name: hashlib.sha256(content).hexdigest() for name, content in self.files().items()}
+        own = {name: content for name, content in self.files().items() if (self.folder / name).is_file()}
+        parts = {name: hashlib.sha256(content).hexdigest() for name, content in own.items()}
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
             parts.update(zip(self._weights, pool.map(tensor_hash, self._weights), strict=True))
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
