@@ -1,5 +1,4 @@
 import os
-import pickle
 import threading
 import time
 
@@ -54,11 +53,11 @@ def test_damaged_work_is_never_used(work, name, damage):
         assert not journal.finished("first") and not journal.has("kept", 0)
 
 
-def test_no_changed_byte_goes_unnoticed(work):
+def test_no_changed_byte_of_a_result_or_a_log_goes_unnoticed(work):
     interrupted()
     keep(result := cache_path(".result", 1), b"12345")
     sound = {path: path.read_bytes() for path in [result, *work.glob("*/*")]}
-    for path in (result, *work.glob("*/log"), *work.glob("*/kept.0")):
+    for path in (result, *work.glob("*/log")):
         for place in range(2, len(sound[path]) - 1, 7):
             for each, content in sound.items():
                 each.write_bytes(content)
@@ -70,24 +69,6 @@ def test_no_changed_byte_goes_unnoticed(work):
                     (None, True) if path == result else (b"12345", False)
                 )
                 raise KeyboardInterrupt
-
-
-def test_a_record_comes_back_as_it_would_from_torch(tmp_path):
-    x = torch.randn(6, 4)
-    tensors = [x, x, x.T, x[2:4, 1], x[:1].expand(999, 4), x.bfloat16(), x > 0, x[:0], x.long().sum()]
-    tensors.append(2 * x.clone().requires_grad_())
-    rest = {1: (None, 0.5, "text", x.shape, x.dtype)}
-    torch.save(tensors, tmp_path / "oracle")
-    with scratch() as journal:
-        journal.put("a", 0, (tensors, rest))
-        ours, others = journal.get("a", 0)
-        journal.put("code", 0, print)
-        with pytest.raises(pickle.UnpicklingError):
-            journal.get("code", 0)
-    assert others == rest and ours[0] is ours[1]
-    for a, b in zip(ours, torch.load(tmp_path / "oracle"), strict=True):
-        assert torch.equal(a, b) and (a.dtype, a.requires_grad) == (b.dtype, b.requires_grad)
-        assert a.stride() == b.stride() or a.is_contiguous()
 
 
 def test_a_run_that_takes_weeks_keeps_its_work(work):

@@ -6,6 +6,7 @@ import re
 import shutil
 import threading
 import time
+import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -14,13 +15,14 @@ from typing import Any
 
 import torch
 from filelock import FileLock, Timeout
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from ..errors import InputError, SetbackError
 from ..files import clear_leftovers, is_stale, temporary_folder
 from ..progress import say
 from .cache import cache_folder, cache_key
 from .heap import release_memory
-from .records import is_sound, read_record, write_record
 
 OURS = re.compile(r"lamq-[0-9a-f]{8}-\w+(\.lock)?")  # LAMQ_CACHE may name a folder that holds the user's own files
 SYNC_SECONDS = 20  # a step that took longer is worth waiting for the disk, so that it outlasts a power cut
@@ -39,14 +41,15 @@ class Journal:
     def put(self, series: str, index: int, record: Any) -> None:
         path = self._path(series, index)
         with self._disk():
-            write_record(partial := path.with_name(path.name + ".partial"), record)
+            with (partial := path.with_name(path.name + ".partial")).open("wb") as file:
+                torch.save(tree_map_only(Tensor, _compact, record), file)
             partial.replace(path)
         with self._lock:
             self._fresh.append((series, index))
 
     def get(self, series: str, index: int, device: torch.device | str = "cpu") -> Any:
         with self._disk():
-            return read_record(self._path(series, index), device)
+            return torch.load(self._path(series, index), map_location=device, weights_only=True)
 
     def has(self, series: str, index: int) -> bool:
         return self._path(series, index).exists()
@@ -89,9 +92,11 @@ class Journal:
                     raise ValueError(line)
                 self._apply(json.loads(entry))
             kept = {self._path(series, index) for series, indices in self._files.items() for index in indices}
-            if not all(map(is_sound, kept)):
-                raise ValueError(self._folder)
-        except (FileNotFoundError, ValueError):
+            for path in kept:
+                with zipfile.ZipFile(path) as record:
+                    if record.testzip():
+                        raise ValueError(path)
+        except (OSError, ValueError, EOFError, NotImplementedError, zipfile.BadZipFile):
             say("The work that an earlier run left is damaged, so this one starts from the beginning.")
             self._steps, self._files, kept = set(), {}, set()
         if self._steps:
@@ -113,10 +118,11 @@ class Journal:
     def _disk(self) -> Iterator[None]:
         try:
             yield
-        except OSError as error:
+        except (OSError, RuntimeError) as error:  # torch reports a failed write as its own error
+            reason = next((e.strerror for e in (error, error.__context__) if isinstance(e, OSError)), error)
             raise SetbackError(
-                f"Cannot keep work in {self._folder.parent}: {error.strerror}. Free some disk space and run the same "
-                "command again, or set LAMQ_CACHE to another folder."
+                f"Cannot keep work in {self._folder.parent}: {reason}. Free some disk space and run the same command "
+                "again, or set LAMQ_CACHE to another folder."
             ) from error
 
 
@@ -175,6 +181,13 @@ def _work_folder() -> Path:
                 with FileLock(path.with_suffix(".lock"), blocking=False):
                     shutil.rmtree(path) if path.is_dir() else path.unlink()
     return folder
+
+
+def _compact(tensor: Tensor) -> Tensor:
+    """torch would save all of the tensor that a view is of."""
+    if tensor.untyped_storage().nbytes() <= tensor.nbytes:
+        return tensor
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
 
 def _signed(entry: bytes) -> bytes:
