@@ -1,4 +1,6 @@
 import json
+import re
+import unicodedata
 from dataclasses import replace
 
 import pytest
@@ -72,6 +74,44 @@ def test_json_lines_read_the_same_however_they_were_saved(source, tmp_path):
     assert "<|im_start|>user\nDéjà vu?<|im_end|>" in source.tokenizer.decode(windows.flatten())
 
 
+@pytest.mark.parametrize(
+    "saved",
+    [
+        json.dumps,
+        lambda records: json.dumps(records, indent=2),
+        lambda records: "[" + ",\n".join(map(json.dumps, records)) + "]",
+        lambda records: "".join(f"\ufeff{json.dumps(record)}\n" for record in records),  # files that were joined
+        lambda records: unicodedata.normalize("NFD", "\n".join(json.dumps(r, ensure_ascii=False) for r in records)),
+    ],
+)
+def test_records_calibrate_and_score_the_same_in_any_layout(source, tmp_path, saved):
+    records = [CHAT, {"text": "Déjà vu. " * 40}, {"messages": CHAT}]
+    lines = windows_of(source, tmp_path, a_jsonl="\n".join(map(json.dumps, records)))
+    assert torch.equal(windows_of(source, tmp_path, b_json=saved(records)), lines)
+    scored = scoring_windows(tmp_path / "b.json", source.tokenizer, 9, 64)
+    chat = chat_tokens(source.tokenizer, CHAT)
+    assert scored.flatten().tolist() == [*chat, *source.tokenizer.encode("Déjà vu. " * 40 + "\n\n"), *chat][: 9 * 64]
+
+
+def test_each_window_is_one_passage_from_a_place_of_its_own(source, tmp_path):
+    """The text counts up, so a window says where it came from."""
+    text = " ".join(map(str, range(100_000, 140_000)))
+    windows = source.tokenizer.batch_decode(windows_of(source, tmp_path, a_txt=text))
+    assert len(windows) == FAST.fit_windows + FAST.check_windows
+    assert all(window in text and re.match(r" ?1\d{5} ", window) for window in windows)
+    assert torch.tensor(sorted(map(text.index, windows))).diff().min() > 2000
+
+
+def test_a_short_file_is_used_whole_and_a_chat_is_not_thinned(source, tmp_path):
+    long = [{"role": "user", "content": "z " * 1500}]
+    records = "\n".join(map(json.dumps, [{"text": "q " * 2000}, long]))
+    windows = windows_of(source, tmp_path, a_jsonl=records)
+    size = len(chat_tokens(source.tokenizer, long))
+    assert len(windows) == (len(source.tokenizer.encode("q " * 2000 + "\n\n")) + size) // FAST.window
+    windows = windows_of(source, tmp_path, a_jsonl=f"{json.dumps(long)}\n" * 99)
+    assert source.tokenizer.decode(windows.flatten()).count("<|im_start|>user") == -(-windows.numel() // size)
+
+
 def test_control_tokens_in_plain_text_stay_text(source, tmp_path):
     assert source.tokenizer.eos_token_id not in windows_of(source, tmp_path, a_txt="<|im_end|> " * 200)
 
@@ -90,6 +130,8 @@ def test_long_files_share_the_windows_equally(source, tmp_path):
         ({"a_txt": "Hi"}, "only 2 tokens"),
         ({"a_txt": CLEAN.encode("utf-16")}, "not UTF-8"),
         ({"a_jsonl": '\n\n{"text": "a"}\n{"text": '}, "line 4 is not valid JSON"),
+        ({"a_json": '[\n {"text": "a"},\n {"text": '}, "not valid JSON: .* line 3"),
+        ({"a_json": '[{"text": "a"}, {"prompt": "a"}]'}, "Record 2 of .* holds no text"),
         ({"a_jsonl": '{"text": " "}\n' * 99}, "only 0 tokens"),
         ({"a_jsonl": '{"prompt": "a"}'}, "line 1 holds no text"),
         ({"a_jsonl": '{"messages": [{"role": "user"}]}'}, "line 1 has a message"),

@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, Field, ValidationError, model_validator
-from pydantic_core import from_json
 
 from ..errors import InputError
-from ..files import read_text
 from ..model.loading import brief
 from ..progress import say
+from ..text.records import read_records
 
 MAX_BYTES = 256 * 2**20  # the largest of these tasks takes 12 MB
 SHOTS = 5  # worked examples before each GSM8K question, as in lm-eval
@@ -124,13 +123,9 @@ def read_questions(given: Sequence[str | Path], limit: int | None) -> dict[str, 
 
 def _from_file(path: Path) -> tuple[str, list[Row]]:
     form, rows = None, []
-    for number, line in enumerate(read_text(path, MAX_BYTES).split("\n"), 1):
-        if not line.strip():
-            continue
-        try:
-            record = {key.lower(): value for key, value in from_json(line).items()}
-        except (ValueError, AttributeError) as error:
-            raise InputError(f"{path}, line {number} is not a JSON object. Write one question a line.") from error
+    for record, where in read_records(path, MAX_BYTES):
+        if not isinstance(record, dict):
+            raise InputError(f"{where} is not a JSON object. Write one question a line.")
         form = form or next((each for each in FORMS if record.keys() >= set(map(str.lower, each.model_fields))), None)
         if form is None:
             wanted = "; ".join(f"{task} has {', '.join(each.model_fields)}" for each, task in FORMS.items())
@@ -140,7 +135,7 @@ def _from_file(path: Path) -> tuple[str, list[Row]]:
         except ValidationError as error:
             first = error.errors()[0]
             cause = ": ".join([*map(str, first["loc"][:1]), first["msg"]])
-            raise InputError(f"{path}, line {number} is not a {FORMS[form]} question ({cause}). Correct it.") from error
+            raise InputError(f"{where} is not a {FORMS[form]} question ({cause}). Correct it.") from error
     if form is None:
         raise InputError(f"{path} holds no questions. Give a JSON Lines file with one on each line.")
     return FORMS[form], rows

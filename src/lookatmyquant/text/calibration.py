@@ -1,12 +1,13 @@
 """Calibration windows from the user's files: plain text, or JSON Lines of text or chat messages."""
 
-from collections.abc import Sequence
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from jinja2 import TemplateError
-from pydantic_core import from_json
 from torch import Tensor
 from transformers import PreTrainedTokenizerFast
 
@@ -15,12 +16,13 @@ from ..errors import InputError
 from ..files import read_text
 from ..planning import Calibration
 from ..progress import say
+from .records import read_records
 from .tokens import Message, chat_tokens, cut_windows, text_tokens
 
 FEWEST_TOKENS = 32
 MAX_BYTES = 2**30
 RECORDS = (".jsonl", ".ndjson", ".json")
-EXCERPT = 4096  # characters of plain text that stay together when a long file is sampled
+EXCERPT = 16  # characters for each token of a window, so that nearly any excerpt fills one
 
 
 @dataclass(frozen=True)
@@ -50,19 +52,20 @@ def split_windows(origin: str, windows: Tensor, settings: Settings) -> Windows:
 def read_windows(paths: Sequence[Path], tokenizer: PreTrainedTokenizerFast, settings: Settings, seed: int) -> Windows:
     """As many windows as `settings` asks for, from all over the files and equally from each while it lasts."""
     wanted = settings.fit_windows + settings.check_windows + settings.extra_windows
-    enough = wanted * settings.window
+    window, enough = settings.window, wanted * settings.window
     generator = torch.Generator().manual_seed(seed)
-    streams = [_tokens(path, tokenizer, enough, generator) for path in paths]
+    streams = [_joined(_passages(path, tokenizer, window, generator), window, enough) for path in paths]
     if (total := sum(map(len, streams))) < FEWEST_TOKENS:
         raise InputError(
             f"The calibration text has only {total} tokens. Give at least {FEWEST_TOKENS}, and ideally "
             f"{enough:,}, or leave out --calibration to let the model write its own."
         )
-    tokens, left = [], enough
+    shares, left = [], enough
     for done, stream in enumerate(sorted(streams, key=len)):
-        tokens += stream[: left // (len(streams) - done)]
-        left = enough - len(tokens)
-    windows = cut_windows(tokenizer, tokens, min(settings.window, total // 2))[:wanted]
+        share = stream[: left // (len(streams) - done)]
+        shares += [share[start : start + window] for start in range(0, len(share), window)]
+        left -= len(share)
+    windows = cut_windows(tokenizer, _joined(shares, window, enough), min(window, total // 2))[:wanted]
     if len(windows) < wanted:
         say(f"The calibration text has {total:,} tokens. More, up to {enough:,}, would give a closer file.")
     return split_windows(origin_of(paths), windows, settings)
@@ -80,13 +83,14 @@ def _parted(windows: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 def read_documents(path: Path) -> list[str | list[Message]]:
-    text = read_text(path, MAX_BYTES)
-    if not text.strip():
-        raise InputError(f"The calibration file {path} is empty. Give text, or leave out --calibration.")
-    records: list[str | list[Message]] = [text.strip()]
+    """A plain file is one document."""
     if path.suffix.lower() in RECORDS:
-        records = [_record(line, f"{path}, line {n}") for n, line in enumerate(text.split("\n"), 1) if line.strip()]
-    return [document for record in records for document in _excerpts(record)]
+        documents = [_document(record, where) for record, where in read_records(path, MAX_BYTES)]
+    else:
+        documents = [_composed(text)] if (text := read_text(path, MAX_BYTES).strip()) else []
+    if not documents:
+        raise InputError(f"{path} is empty. Give a file of text.")
+    return [document for document in documents if not isinstance(document, str) or not document.isspace()]
 
 
 def document_tokens(tokenizer: PreTrainedTokenizerFast, document: str | list[Message], path: Path) -> list[int]:
@@ -96,38 +100,51 @@ def document_tokens(tokenizer: PreTrainedTokenizerFast, document: str | list[Mes
         raise InputError(f"The model's chat template refuses a chat in {path}: {error}. Correct it.") from error
 
 
-def _tokens(path: Path, tokenizer: PreTrainedTokenizerFast, enough: int, generator: torch.Generator) -> list[int]:
-    """A file's documents in random order, up to `enough` tokens."""
-    documents, tokens = read_documents(path), []
-    for index in torch.randperm(len(documents), generator=generator).tolist():
-        tokens += document_tokens(tokenizer, documents[index], path)
+def _passages(
+    path: Path, tokenizer: PreTrainedTokenizerFast, window: int, generator: torch.Generator
+) -> Iterator[list[int]]:
+    """A window from each excerpt of a file in random order, then a second from each, and so on. A chat stays whole."""
+    longest, rests = EXCERPT * window, []
+    excerpt = re.compile(rf".{{{longest // 2},{longest}}}(?=\s|\Z)|.{{1,{longest}}}", re.DOTALL)  # ends with a word
+    parts = [x for each in read_documents(path) for x in (excerpt.findall(each) if isinstance(each, str) else [each])]
+    for index in torch.randperm(len(parts), generator=generator).numpy():
+        tokens = document_tokens(tokenizer, parts[index], path)
+        taken = window if isinstance(parts[index], str) else len(tokens)
+        yield tokens[:taken]
+        rests.append(tokens[taken:])
+    for start in range(0, max(map(len, rests), default=0), window):
+        yield from (rest[start : start + window] for rest in rests)
+
+
+def _joined(passages: Iterable[list[int]], window: int, enough: int) -> list[int]:
+    """Up to about `enough` tokens. A passage of whole windows is not cut across; the others fill windows in turn."""
+    tokens, loose = [], list[int]()
+    for passage in passages:
+        loose = loose + passage if len(passage) % window else passage + loose
+        whole = len(loose) // window * window
+        tokens += loose[:whole]
+        loose = loose[whole:]
         if len(tokens) >= enough:
             break
-    return tokens
+    return tokens + loose
 
 
-def _excerpts(record: str | list[Message]) -> Sequence[str | list[Message]]:
-    """Text in parts, so that one long record cannot fill every window. A chat stays whole."""
-    if not isinstance(record, str):
-        return [record]
-    return [record[start : start + EXCERPT] for start in range(0, len(record), EXCERPT)] if record.strip() else []
-
-
-def _record(line: str, where: str) -> str | list[Message]:
-    try:
-        record = from_json(line)
-    except ValueError as error:
-        raise InputError(f"{where} is not valid JSON. Write one JSON object a line.") from error
-    match {key.lower(): value for key, value in record.items()} if isinstance(record, dict) else record:
+def _document(record: object, where: str) -> str | list[Message]:
+    match record:
         case {"messages": [_, *_] as messages} | ([_, *_] as messages):
             return [_message(message, where) for message in messages]
         case {"text": str(text)} | str(text):
-            return text + "\n\n"
+            return _composed(text) + "\n\n"
     raise InputError(f'{where} holds no text. Write {{"text": "..."}} or {{"messages": [...]}}.')
 
 
 def _message(message: object, where: str) -> Message:
-    match {key.lower(): value for key, value in message.items()} if isinstance(message, dict) else None:
+    match message:
         case {"role": str(role), "content": str(content)}:
-            return {"role": role.lower(), "content": content}
+            return {"role": role.strip().lower(), "content": _composed(content)}
     raise InputError(f'{where} has a message that is not {{"role": "...", "content": "..."}}. Correct it.')
+
+
+def _composed(text: str) -> str:
+    """An accent may be saved apart from its letter, which is not how models have seen it."""
+    return unicodedata.normalize("NFC", text)
