@@ -1,13 +1,17 @@
 """Profiles and plans on disk, whole, edited and damaged."""
 
 import json
+import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+import lookatmyquant
 from lookatmyquant.errors import InputError
-from lookatmyquant.planning import Array, Budget, load_plan, load_profile, make_plan
+from lookatmyquant.planning import Array, Budget, load_plan, load_profile, make_plan, parse_pins
+from lookatmyquant.planning.targets import DISK
 from lookatmyquant.planning.values import Value
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -31,6 +35,16 @@ def test_format_2_still_opens():
     profile, plan = load_profile(PROFILE.with_stem("profile-2")), load_plan(PLAN.with_stem("plan-2"))
     assert plan.profile() == profile
     assert (plan.types_for(profile.layout), plan.cache_for(profile.layout)) == (plan.pieces, plan.cache)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_every_format_is_still_planned_from_and_saved(version, tmp_path):
+    profile, plan = (FIXTURES / f"{kind}-{version}.json" for kind in ("profile", "plan"))
+    assert load_profile(profile).format == load_plan(plan).format == version
+    kept = load_plan(plan)
+    budget = replace(Budget.of(kept.budget), target=kept.target or DISK)
+    assert make_plan(load_profile(profile), budget, parse_pins(kept.pins)).pieces.keys() == kept.pieces.keys()
+    assert lookatmyquant.plan(profile, tmp_path / "plan", bpw=8) == load_plan(tmp_path / "plan")
 
 
 def test_round_trip(profile, tmp_path):
@@ -57,6 +71,7 @@ def test_arrays_keep_their_values(dtype):
 
 def test_a_plan_saved_by_another_editor(tmp_path):
     text = PLAN.read_text(encoding="utf-8").replace('": "Q', '": "q').replace("\n", "\r\n\r\n")
+    text = re.sub(r'"[\w.]+":|"plan"|"default"', lambda word: word[0].upper(), text).replace('"Q":', '"q":')
     (tmp_path / "plan").write_bytes(text.encode("utf-8-sig"))
     layout = load_profile(PROFILE).layout
     assert load_plan(tmp_path / "plan").types_for(layout) == load_plan(PLAN).pieces
@@ -129,6 +144,7 @@ def test_other_files_are_refused(tmp_path):
     [
         ({"token_embd.weight": None}, "no type for token_embd.weight"),
         ({"token_embd.weight": None, "token_embed.weight": "Q4_0"}, "not a piece.*Did you mean token_embd.weight"),
+        ({"Token_Embd.weight": "Q4_0"}, "'token_embd.weight' twice"),
         ({"output_norm.weight": "F16"}, "not a piece"),
         ({"token_embd.weight": "q80"}, "Did you mean Q8_0"),
         ({"token_embd.weight": "Q4_K"}, "does not fit"),

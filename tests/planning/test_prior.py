@@ -144,7 +144,7 @@ def test_refusals(profile, make_layout, make_profile, tmp_path):
     (target := tmp_path / "target.toml").write_text("batch = 2")
     for options, reason in [
         ({"prior": damaged}, "not a valid prior: at 'level'"),
-        ({"prior": path}, "not a valid prior"),
+        ({"prior": path}, "is a profile, not a prior"),
         ({"prior": copy, "output": copy}, "also an input"),
         ({"target": target, "output": target}, "also an input"),
         ({"target": target, "overrides": target}, "also an input"),

@@ -1,13 +1,38 @@
 """The command's arguments, named as the API's parameters are. An option that is not given takes the API's default."""
 
-from argparse import SUPPRESS, ArgumentParser
+import re
+import sys
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError
 from typing import Any
 
 from ..effort import Effort
 
+SIZES = ("--size", "--vram", "--ram", "--margin", "--split-size", "--max-memory")
+
+
+class _Parser(ArgumentParser):
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """The shell parts `--size 8 GB` from its unit, and this joins them again."""
+        words: list[str] = []
+        for word in sys.argv[1:] if args is None else args:
+            flag, _, value = "=".join(words[-2:]).rpartition("=")
+            sized = flag.rpartition("=")[2] in SIZES and value[-1:].isdigit()
+            if sized and re.fullmatch(r"(?i)([kmgt]i?b|bytes)(\+.+)?", word):
+                words[-1] += word
+            else:
+                words.append(word)
+        return super().parse_known_args(words, namespace)
+
+
+def _tokens(text: str) -> int:
+    """As models' contexts are named, 32k is 32,768."""
+    if not (found := re.fullmatch(r"(?i)([0-9]{1,9}|[0-9]{1,3}(?:,[0-9]{3}){1,2}) ?(k?)", text.strip())):
+        raise ArgumentTypeError(f"give a whole number of tokens, such as 32768 or 32k, not {text!r}")
+    return int(found[1].replace(",", "")) * (1024 if found[2] else 1)
+
 
 def make_parser() -> ArgumentParser:
-    parser = ArgumentParser(
+    parser = _Parser(
         prog="lamq",
         description="Compile a language model into the best quantized file that fits a budget.",
         epilog="For example: lamq compile HuggingFaceTB/SmolLM2-135M-Instruct --like Q4_K_M -o smol.gguf",
@@ -103,7 +128,7 @@ def make_parser() -> ArgumentParser:
     command.add_argument("files", nargs="+", metavar="FILE", help="anyone's: GGUF, native, MLX, or REPO:QUANT")
     _base(command)
     _scoring(command)
-    command.add_argument("--context", type=int, metavar="N", help="tokens in a window, up to 32768 (default: 512)")
+    command.add_argument("--context", type=_tokens, metavar="N", help="tokens in a window, up to 32k (default: 512)")
     command.add_argument("--cache", metavar="TYPE[,TYPE]", help="of all keys and values (default: the file's own)")
     command.add_argument("--tasks", nargs="+", action="extend", metavar="TASK", help="names, or JSON Lines files")
     command.add_argument("--limit", type=int, metavar="N", help="questions of each task (default: all)")
@@ -158,7 +183,7 @@ def _budget(command: ArgumentParser) -> None:
     budget.add_argument("--vram", metavar="SIZE", help="the GPU memory that llama.cpp may use; several as 24GiB+12GiB")
     budget.add_argument("--ram", metavar="SIZE", help="the host memory that it may use, with or without --vram")
     budget.add_argument("--fit", action="store_true", help="read those two from this machine")
-    command.add_argument("--context", type=int, metavar="N", help="tokens, for --vram, --ram and --fit (default: 8192)")
+    command.add_argument("--context", type=_tokens, metavar="N", help="for --vram, --ram and --fit (default: 8k)")
     command.add_argument("--margin", metavar="SIZE", help="GPU memory left for the driver (default: 1GiB)")
     command.add_argument("--target", metavar="disk|laptop|server|compute|FILE.toml", help="the device's prices")
     command.add_argument("--pin", action="append", metavar="GLOB=TYPE", help="fix some tensors' type; may be repeated")

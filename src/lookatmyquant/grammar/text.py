@@ -77,7 +77,7 @@ def _value(node: ast.expr, lines: list[str], depth: int) -> Any:
                 raise refuse(f"{name!r:.80} is not a word.{hint}")
             call = node if isinstance(node, ast.Call) else ast.Call(node, [], [])
             arguments = [_value(argument, lines, depth + 1) for argument in call.args]
-            named = {keyword.arg or "**": _value(keyword.value, lines, depth + 1) for keyword in call.keywords}
+            named = {(each.arg or "**").lower(): _value(each.value, lines, depth + 1) for each in call.keywords}
             if len(named) < len(call.keywords):
                 raise refuse(f"{name} is given the same argument twice. Remove one.")
             try:

@@ -134,11 +134,12 @@ def make(name: str, /, *arguments: Any, **named: Any) -> Word:
 
 def _checked(name: str, key: str, value: Any) -> Any:
     definition = WORDS[name]
+    choices = _choices(definition.signature.parameters[key].annotation) if isinstance(value, str) else []
+    value = next((choice for choice in choices if choice.lower() == value.lower()), value)
     try:
         return definition.checks[key].validate_python((tuple(value) if isinstance(value, list) else value,))[0]
     except ValidationError as error:
         faults = (fault["msg"].removeprefix("Value error, ").removeprefix("Input ") for fault in error.errors())
-        choices = _choices(definition.signature.parameters[key].annotation)
         hint = nearest(value.lower(), choices) if isinstance(value, str) else ""
         reason = "; or ".join(dict.fromkeys(faults)).rstrip(".")
         raise InputError(f"{name} cannot take {key}={value!r:.80}: {reason}.{hint}") from None

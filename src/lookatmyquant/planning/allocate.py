@@ -143,7 +143,7 @@ def _menus(layout: Layout, pieces: Menus, caches: Menus, budget: Budget, pins: S
     if not (caches and (budget.quantizes_cache or budget.hardware)):
         caches = {cache.name: {EXACT_CACHE: 0} for cache in layout.caches}
     if caches and not layout.native:
-        common = [kind for kind in next(iter(caches.values())) if all(kind in menu for menu in caches.values())]
+        common = [kind for kind in layout.caches[0].types(False) if all(kind in menu for menu in caches.values())]
         if any(cache.width % ROTATED for cache in layout.caches):  # the damage was measured with a rotation
             common = [kind for kind in common if kind != "Q4_0"]
         caches = {WHOLE_CACHE: {kind: math.fsum(menu[kind] for menu in caches.values()) for kind in common}}

@@ -130,7 +130,7 @@ def _hardware(
 ) -> tuple[str, Hardware]:
     texts = {"--vram": vram, "--ram": ram, "--margin": margin}
     texts = {flag: _typed(value) for flag, value in texts.items() if value is not None}
-    gpus = () if vram is None else tuple(parse_size(each.strip()) for each in _typed(vram).split("+"))
+    gpus = () if vram is None else tuple(parse_size(each) for each in _typed(vram).split("+"))
     if len(gpus) > MAX_GPUS:
         raise InputError(f"llama.cpp uses at most {MAX_GPUS} GPUs. Give --vram fewer.")
     if context is not None and not (re.fullmatch(r"[0-9]{1,9}", str(context)) and 0 < int(str(context)) <= MAX_CONTEXT):
@@ -157,7 +157,7 @@ def _typed(size: str | int) -> str:
 def parse_size(text: str) -> int:
     """Bytes, rounded down. What could be read in two ways is refused."""
     way_out = "Write it like 250MB, 1.5GB or 7.5GiB."
-    match = _SIZE.fullmatch(text)
+    match = _SIZE.fullmatch(text.strip())
     if not match:
         raise InputError(f"{text!r} is not a size. {way_out}")
     number, unit = match.groups()

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from functools import cache
 
+from ..errors import InputError
 from .caches import Cache
 from .graph import KNOWN, Graph
 from .layout import Layout, layer_of, padded
@@ -33,9 +34,19 @@ class Footprint:
         self.fixed = {tensor.name: tensor.bytes_as(tensor.fixed) for tensor in layout.tensors if tensor.fixed}
         self.recurrent = {self.layers[name] or 0 for name in filter(_RECURRENT.search, self.shapes)} or {0}
         self.latent = any(name.endswith(".attn_k_b.weight") for name in self.shapes)
-        self.cells = dict(self._cells(each, context) for each in layout.caches)
         tokens = min(BATCH, context * slots)
         self.graph = cache(lambda quantized: Graph(layout, tokens + -tokens % slots, slots, self.cells, quantized))
+        read = [*filter(None, self.layers.values()), *(layer for each in layout.caches for layer in each.layers)]
+        try:  # a layout comes from a file, and may lack any tensor, axis or cache that the graph asks for
+            self.cells = dict(self._cells(each, context) for each in layout.caches)
+            whole = max(read, default=0) < layout.layers and self.graph(False).room
+        except (LookupError, ValueError):
+            whole = False
+        if not whole:
+            raise InputError(
+                f"The tensors, layers and caches do not make up a {layout.architecture} model, so its memory cannot "
+                "be counted. Measure again, or give --size."
+            )
 
     def _cells(self, kept: Cache, context: int) -> tuple[Cache, int]:
         """llama.cpp's form of a cache, and the tokens that it holds for a slot."""

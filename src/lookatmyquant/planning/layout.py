@@ -105,7 +105,7 @@ class Layout(Sparing):
     extra_bytes: Count = 0  # the part of that which llama.cpp's own files do not have
     parameters: Positive  # of the original model
     architecture: str = "llama"  # llama.cpp's name for it; for a native file, transformers'
-    layers: Positive  # with any for multi-token prediction
+    layers: Annotated[int, Field(ge=1, le=2**16)]  # with any for multi-token prediction
     query_groups: Positive  # heads for each key-value head, in the first layer
     tensors: tuple[Tensor, ...]
     native: bool = False

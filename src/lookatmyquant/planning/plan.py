@@ -1,6 +1,6 @@
 """A type for every piece, and all else that building needs. Users may edit it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -78,10 +78,11 @@ class Plan(Stored):
     def cache_for(self, layout: Layout) -> dict[str, str]:
         """The type of every cache of `layout`."""
         caches = {cache.name: cache for cache in layout.caches}
-        if stray := next((name for name in self.cache if name not in caches), None):
+        listed = _by_name(self.cache, caches)
+        if stray := next((name for name in listed if name not in caches), None):
             raise InputError(f"The plan lists {stray!r}, which is not a cache of this model. Remove that line.")
         types = {
-            name: known_name(self.cache.get(name, EXACT_CACHE), cache.types(layout.native), f"a type for {name}")
+            name: known_name(listed.get(name, EXACT_CACHE), cache.types(layout.native), f"a type for {name}")
             for name, cache in caches.items()
         }
         if not layout.native and len(set(types.values())) > 1:
@@ -91,18 +92,18 @@ class Plan(Stored):
     def types_for(self, layout: Layout) -> dict[str, str]:
         """The type of every piece of `layout`, refusing a plan that cannot be built as it stands."""
         pieces = {piece.name: piece for piece in layout.pieces}
-        for name in self.pieces:
+        for name in (listed := _by_name(self.pieces, pieces)):
             if name not in pieces:
                 raise InputError(
                     f"The plan lists {name!r}, which is not a piece of this model."
-                    f"{nearest(name, pieces.keys() - self.pieces.keys())} Correct or remove that line."
+                    f"{nearest(name, pieces.keys() - listed.keys())} Correct or remove that line."
                 )
         types = {}
         for name, piece in pieces.items():
-            if name not in self.pieces:
+            if name not in listed:
                 raise InputError(f'The plan has no type for {name}. Add a line such as "{name}": "F16" under "pieces".')
             menu = NATIVE_MENU if layout.native else GGUF_MENU
-            types[name] = known_type(self.pieces[name], f"a type that {name} can take", menu)
+            types[name] = known_type(listed[name], f"a type that {name} can take", menu)
             check_fits(piece, types[name])
         if self.memory:
             self._check_memory(layout, types)
@@ -125,6 +126,16 @@ class Plan(Stored):
                     f"The plan now takes {size:,} bytes of {place} memory, over the {planned:,} that were planned. "
                     f'Undo the edit, plan again with --pin, or set "{place}" under "memory" in the plan to {size}.'
                 )
+
+
+def _by_name(types: Mapping[str, str], names: Collection[str]) -> dict[str, str]:
+    """With each key in the letter case that `names` has it in."""
+    spelled, found = {name.lower(): name for name in names}, {}
+    for key, kind in types.items():
+        if (name := key if key in names else spelled.get(key.strip().lower(), key)) in found:
+            raise InputError(f"The plan lists {name!r} twice. Remove one line.")
+        found[name] = kind
+    return found
 
 
 def load_plan(path: Path | str) -> Plan:

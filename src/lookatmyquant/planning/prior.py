@@ -8,15 +8,13 @@ from statistics import fmean, median
 from typing import Annotated, Literal
 
 import numpy as np
-from pydantic import Field, ValidationError
+from pydantic import Field
 
-from ..errors import InputError
-from ..files import read_text
 from .layout import Layout
 from .menus import BLOCKS, NATIVE_CACHES, NATIVE_CODES, TRELLISES
 from .prior_places import HEAD, KNOTS, LOOKUP, TIED, Part, Place, Reader, places
 from .profile import Profile
-from .stored import Stored, first_fault
+from .stored import Stored, load
 from .values import Value
 
 SHIPPED = Path(__file__).with_name("prior.json")
@@ -149,7 +147,4 @@ def stretched(curve: Iterable[float], length: int) -> np.ndarray:
 
 
 def load_prior(path: Path) -> Prior:
-    try:
-        return Prior.model_validate_json(read_text(path, MAX_FILE_BYTES), strict=True)
-    except ValidationError as error:
-        raise InputError(f"{path} is not a valid prior: {first_fault(error)}. Make one with `lamq prior`.") from error
+    return load(Prior, path, MAX_FILE_BYTES)

@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+from pydantic import ValidationError
 
 from ..errors import InputError
 from .menus import FLOATS, is_program
 from .prior import Prior, by_position, part_shares, usual_error
 from .prior_places import Place, places
 from .profile import Profile
+from .stored import first_fault
 
 REFERENCES = ("Q4_0", "LM4", "KV4")  # a piece's sensitivity is its damage as one of these, over that type's error
 SPANS = 8  # of a window, that emphasis is averaged over
@@ -100,7 +102,10 @@ def fit_prior(profiles: Sequence[Profile]) -> Prior:
         "lookup": np.mean([s.calibration.lookup for s in seen if s.calibration.lookup] or 0),
     }
     names = (model.name if model.revision else Path(model.name).name for model in (each.model for each in profiles))
-    return Prior(models=tuple(dict.fromkeys(names)), **_rounded(fields))
+    try:
+        return Prior(models=tuple(dict.fromkeys(names)), **_rounded(fields))
+    except ValidationError as error:
+        raise InputError(f"These profiles give no usable prior: {first_fault(error)}. Measure them again.") from error
 
 
 def _means(by_profile: Iterable[Iterable[Figure[Key]]]) -> dict[Key, Any]:

@@ -1,6 +1,8 @@
-"""Profiles and plans as versioned JSON files."""
+"""Profiles, plans and priors as versioned JSON files."""
 
 import json
+import re
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -8,11 +10,11 @@ from pydantic import ValidationError
 
 from ..errors import InputError
 from ..files import read_text, replacing
-from .values import Sparing
+from .values import Sparing, Value
 
 FORMAT = 2
 MAX_FILE_BYTES = 2**29
-_MAKERS = {"profile": "lamq measure", "plan": "lamq plan"}
+_MAKERS = {"profile": "lamq measure", "plan": "lamq plan", "prior": "lamq prior"}
 
 
 class Stored(Sparing):
@@ -33,25 +35,27 @@ class Stored(Sparing):
     kind: str
 
     def save(self, path: Path | str) -> None:
-        with replacing(Path(path)) as partial:
-            partial.write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8", newline="\n")
+        with replacing(Path(path)) as unfinished:
+            unfinished.write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8", newline="\n")
 
 
 S = TypeVar("S", bound=Stored)
 
 
-def load(cls: type[S], path: Path) -> S:
+def load(cls: type[S], path: Path, max_bytes: int = MAX_FILE_BYTES) -> S:
     kind = cls.model_fields["kind"].default
     remake = f"make a new {kind} with `{_MAKERS[kind]}`"
     try:
-        text = read_text(path, MAX_FILE_BYTES)
+        text = read_text(path, max_bytes)
     except InputError as error:
         if path.suffix.lower() in (".gguf", ".lamq", ".safetensors") and path.is_file():
             raise InputError(f"{path} is a model file, not a {kind}. Make a {kind} with `{_MAKERS[kind]}`.") from error
         raise
-    # The standard parser goes first because pydantic's lets a repeated key pass.
+    if not re.search(rf'(?i)"kind"\s*:\s*" *({"|".join(_MAKERS)})', text):  # parsing a data set would take gigabytes
+        raise InputError(f"{path} is cut short or is not a {kind}. Give a file written by `{_MAKERS[kind]}`.")
+    # The standard parser goes first because pydantic's lets a repeated key pass, and minds letter case.
     try:
-        document = json.loads(text, object_pairs_hook=_without_repeats)
+        text = json.dumps(document := json.loads(text, object_pairs_hook=partial(_members, _fields(Value))))
     except (ValueError, RecursionError) as error:
         reason = "it is nested too deeply" if isinstance(error, RecursionError) else error
         raise InputError(f"{path} is cut short or is not valid JSON: {reason}. Correct it, or {remake}.") from error
@@ -62,22 +66,29 @@ def load(cls: type[S], path: Path) -> S:
         raise InputError(f"{path} is not a valid {kind}: {first_fault(error)}. Correct it, or {remake}.") from error
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _fields(cls: type[Value]) -> set[str]:
+    return set(cls.model_fields).union(*map(_fields, cls.__subclasses__()))
+
+
+def _members(fields: set[str], pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     members = {}
     for key, value in pairs:
+        key = key.lower() if key.lower() in fields else key
         if key in members:
             raise ValueError(f"the key {key!r} appears twice")
-        members[key] = value
+        members[key] = value.strip().lower() if key in ("kind", "effort") and isinstance(value, str) else value
     return members
 
 
 def _check_heading(document: object, kind: str, path: Path) -> None:
     heading = document if isinstance(document, dict) else {}
     found, version = heading.get("kind"), heading.get("format")
-    if found not in tuple(_MAKERS) or type(version) is not int:
+    if found not in tuple(_MAKERS):
         raise InputError(f"{path} is not a {kind}. Give a file written by `{_MAKERS[kind]}`.")
     if found != kind:
         raise InputError(f"{path} is a {found}, not a {kind}. Give a file written by `{_MAKERS[kind]}`.")
+    if type(version) is not int:
+        raise InputError(f'{path} is not a {kind}: its "format" must be a whole number, such as {FORMAT}. Correct it.')
     if version > FORMAT:
         raise InputError(f"{path} has format {version}, and this version reads up to {FORMAT}. Upgrade lookatmyquant.")
 

@@ -88,9 +88,10 @@ def read_target(value: str | os.PathLike[str]) -> Target:
     if not path.suffix and not os.path.exists(path):  # noqa: PTH110 (pathlib raises on names that are too long)
         hint = nearest(str(value).lower(), TARGETS)
         raise InputError(f"{str(value)!r} is not a target.{hint} Choose from {', '.join(TARGETS)}, or a TOML file.")
+    text = read_text(path, MAX_FILE_BYTES)
     try:
-        document = tomllib.loads(read_text(path, MAX_FILE_BYTES))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        document = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML: {error}. Correct it.") from error
     fields = {key.lower(): value for key, value in document.items()}
     way_out = f"A target sets some of {', '.join(Target.model_fields)}."
