@@ -1,12 +1,12 @@
 """Results on standard output, for people or as JSON."""
 
 import json
+import sys
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from pydantic import BaseModel
-from rich.console import Console
-from rich.table import Column, Table
+from rich.cells import cell_len
 
 from ..api.replies import Reply
 from ..api.results import Built, Imatrix, Ran, Written, with_error
@@ -32,14 +32,12 @@ def show(result: BaseModel, output: str | None, as_json: bool) -> None:
         fields = json.loads(json.dumps(fields), parse_constant=lambda _: None)  # JSON has no NaN or infinity
         print(json.dumps({"path": output} | fields if output else fields))
         return
-    console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, width=10_000)
+    encoding = sys.stdout.encoding or "utf-8"
     for part in _parts(result, output or ""):
-        with console.capture() as captured:
-            console.print(part)
-        print(captured.get().encode(console.encoding, "backslashreplace").decode(console.encoding), end="")
+        print(part.encode(encoding, "backslashreplace").decode(encoding))
 
 
-def _parts(result: BaseModel, output: str) -> Iterable[str | Table]:
+def _parts(result: BaseModel, output: str) -> Iterable[str]:
     match result:
         case Summarised():
             yield from (_cell(part) if isinstance(part, str) else _table(*part) for part in result.summary())
@@ -91,19 +89,22 @@ def _split(parts: Sequence[str]) -> Iterable[str]:
     return (_cell(f"Part {number} of {len(parts)}: {part}") for number, part in enumerate(parts, 1))
 
 
-def _types(types: Mapping[str, Total]) -> Table:
+def _types(types: Mapping[str, Total]) -> str:
     rows = [
         (name, t.tensors, f"{t.weights:,}", f"{t.bytes:,}", f"{t.bits_per_weight:.2f}") for name, t in types.items()
     ]
     return _table(["Type", "Tensors", "Weights", "Bytes", "Bits"], rows)
 
 
-def _table(headings: Sequence[str], rows: Iterable[Sequence[object]], names: int = 1) -> Table:
-    """The first `names` columns are text, and the rest are figures."""
-    table = Table(*(Column(h, justify="left" if i < names else "right") for i, h in enumerate(headings)), box=None)
-    for row in rows:
-        table.add_row(*map(_cell, row))
-    return table
+def _table(headings: Sequence[str], rows: Iterable[Sequence[object]], names: int = 1) -> str:
+    """The first `names` columns are text, and the rest are figures. rich's tables take a second for 1,000 rows."""
+    columns = []
+    for i, column in enumerate(zip(headings, *rows, strict=True)):
+        cells = list(map(_cell, column))
+        width = max(map(cell_len, cells))
+        gaps = ((cell, " " * (width - cell_len(cell))) for cell in cells)
+        columns.append([cell + gap if i < names else gap + cell for cell, gap in gaps])
+    return "\n".join(f" {'  '.join(row)} " for row in zip(*columns, strict=True))
 
 
 def _cell(value: object) -> str:

@@ -24,6 +24,7 @@ MAGIC = b"GGUF"
 MAX_HEADER_BYTES = 256 * 2**20  # real headers reach about 16 MB
 MAX_ENTRIES = 2**16  # keys, and tensors; real files have a few thousand at most
 MAX_STRINGS = 2**22  # in all arrays together; real files have under a million
+MAX_STRING_BYTES = 64 * 2**20  # a whole tokenizer.json takes up to 35 MB
 MAX_DIMENSIONS = 4
 
 NUMBERS: dict[int, np.dtype] = {
@@ -118,19 +119,35 @@ class _Cursor:
     position: int = len(MAGIC)
     strings: int = 0
 
-    def take(self, size: int) -> bytes:
-        self.position += size
+    def reach(self, position: int) -> None:
+        self.position = position
         if self.position > self.file_bytes:
             raise _Damaged("it is cut short or damaged inside its header")
         if self.position > MAX_HEADER_BYTES:
             raise _Damaged(f"its header is larger than the limit of {MAX_HEADER_BYTES // 2**20} MiB")
+
+    def take(self, size: int) -> bytes:
+        self.reach(self.position + size)
         return self.file.read(size)
 
     def integer(self, size: int) -> int:
         return int.from_bytes(self.take(size), "little")
 
     def string(self) -> str:
-        return self.take(self.integer(8)).decode(errors="replace")  # some vocabularies hold parts of characters
+        return self.texts(1)[0]
+
+    def texts(self, count: int) -> list[str]:
+        """A vocabulary has most of a million, so this loop calls nothing of ours until it meets a fault."""
+        read, found, position, end = self.file.read, [], self.position, min(self.file_bytes, MAX_HEADER_BYTES)
+        for _ in range(count):
+            size = int.from_bytes(read(8), "little")
+            position += 8 + size
+            if position > end or size > MAX_STRING_BYTES:
+                self.reach(position)
+                raise _Damaged(f"its header has a string over the limit of {MAX_STRING_BYTES // 2**20} MiB")
+            found.append(read(size).decode("utf-8", "replace"))  # some vocabularies hold parts of characters
+        self.position = position
+        return found
 
     def numbers(self, kind: int, count: int) -> np.ndarray:
         if kind not in NUMBERS:
@@ -155,7 +172,7 @@ class _Cursor:
         self.strings += count
         if self.strings > MAX_STRINGS:
             raise _Damaged(f"its metadata has more than the limit of {MAX_STRINGS:,} strings")
-        return [self.string() for _ in range(count)]
+        return self.texts(count)
 
 
 def _parse(cursor: _Cursor) -> Header:

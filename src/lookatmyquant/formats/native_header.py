@@ -111,21 +111,22 @@ def damaged(path: Path, reason: object) -> InputError:
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[tuple[Manifest, Any]]:
-    """The manifest and the open safetensors file, once they are known to agree."""
+def opened(path: Path) -> Iterator[tuple[Manifest, dict[str, int]]]:
+    """The manifest, and the bytes of each array in the file's order, once they are known to agree."""
     if not path.is_file():
         raise InputError(f"There is no file {path}. Check the path.")
     try:
         with safe_open(path, framework="numpy", backend="pread") as file:
             manifest = _manifest(path, (file.metadata() or {}).get(KEY))
-            views = {name: file.get_slice(name) for name in file.offset_keys()}
-            flat = all(view.get_dtype() == "U8" and len(view.get_shape()) == 1 for view in views.values())
-            if not flat or sorted(views) != sorted(manifest.entries):
+            names, entries = file.offset_keys(), manifest.entries
+            views = zip(names, map(file.get_slice, names), strict=True)
+            sizes = {n: shape[0] for n, x in views if x.get_dtype() == "U8" and len(shape := x.get_shape()) == 1}
+            if not len(names) == len(entries) == len(sizes) or sizes.keys() != set(entries):
                 raise damaged(path, "its arrays are not those that its manifest lists")
             weights = sum(math.prod(parameter.shape) for parameter in manifest.parameters.values())
             if weights > MAX_WEIGHTS_A_BYTE * path.stat().st_size:
                 raise damaged(path, f"it is far too small to hold {weights} weights")
-            yield manifest, file
+            yield manifest, sizes
     except (SafetensorError, OSError) as error:
         raise InputError(
             f"{path} is not a native file, or is cut short. Give a file from `lamq compile` or `lamq run`."
@@ -134,9 +135,8 @@ def opened(path: Path) -> Iterator[tuple[Manifest, Any]]:
 
 def inspect_native(path: Path) -> Inspection:
     """A parameter is listed once for each type of its codes, with the bytes of all their nodes."""
-    with opened(path) as (manifest, file):
-        sizes = {name: file.get_slice(name).get_shape()[0] for name in file.offset_keys()}
-    total = path.stat().st_size
+    with opened(path) as (manifest, sizes):
+        total = path.stat().st_size
     starts = dict(zip(sizes, accumulate(sizes.values(), initial=total - sum(sizes.values())), strict=False))
     tensors = []
     for name, parameter in manifest.parameters.items():
