@@ -96,8 +96,11 @@ def test_records_calibrate_and_score_the_same_in_any_layout(source, tmp_path, sa
 def test_each_window_is_one_passage_from_a_place_of_its_own(source, tmp_path):
     """The text counts up, so a window says where it came from."""
     text = " ".join(map(str, range(100_000, 140_000)))
-    windows = source.tokenizer.batch_decode(windows_of(source, tmp_path, a_txt=text))
+    (path := tmp_path / "a.txt").write_text(text, encoding="utf-8")
+    found = read_windows([path], source.tokenizer, replace(FAST, extra_windows=200), 0)
+    windows = source.tokenizer.batch_decode(torch.cat([found.fit, found.check]))
     assert len(windows) == FAST.fit_windows + FAST.check_windows
+    assert all(window in text for window in source.tokenizer.batch_decode(found.extra))
     assert all(window in text and re.match(r" ?1\d{5} ", window) for window in windows)
     assert torch.tensor(sorted(map(text.index, windows))).diff().min() > 2000
 

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -51,7 +51,8 @@ def split_windows(origin: str, windows: Tensor, settings: Settings) -> Windows:
 
 def read_windows(paths: Sequence[Path], tokenizer: PreTrainedTokenizerFast, settings: Settings, seed: int) -> Windows:
     """As many windows as `settings` asks for, from all over the files and equally from each while it lasts."""
-    wanted = settings.fit_windows + settings.check_windows + settings.extra_windows
+    measured = settings.fit_windows + settings.check_windows
+    wanted = measured + settings.extra_windows
     window, enough = settings.window, wanted * settings.window
     generator = torch.Generator().manual_seed(seed)
     streams = [_joined(_passages(path, tokenizer, window, generator), window, enough) for path in paths]
@@ -60,15 +61,13 @@ def read_windows(paths: Sequence[Path], tokenizer: PreTrainedTokenizerFast, sett
             f"The calibration text has only {total} tokens. Give at least {FEWEST_TOKENS}, and ideally "
             f"{enough:,}, or leave out --calibration to let the model write its own."
         )
-    shares, left = [], enough
-    for done, stream in enumerate(sorted(streams, key=len)):
-        share = stream[: left // (len(streams) - done)]
-        shares += [share[start : start + window] for start in range(0, len(share), window)]
-        left -= len(share)
-    windows = cut_windows(tokenizer, _joined(shares, window, enough), min(window, total // 2))[:wanted]
+    # The windows that are measured go first, so that no two of them share an excerpt while the files have more.
+    tokens = _dealt(streams, window, measured * window) + _dealt(streams, window, settings.extra_windows * window)
+    windows = cut_windows(tokenizer, tokens, min(window, total // 2))[:wanted]
     if len(windows) < wanted:
         say(f"The calibration text has {total:,} tokens. More, up to {enough:,}, would give a closer file.")
-    return split_windows(origin_of(paths), windows, settings)
+    extra = windows[measured:] if len(windows) > measured else None
+    return replace(split_windows(origin_of(paths), windows[:measured], settings), extra=extra)
 
 
 def origin_of(paths: Sequence[Path]) -> str:
@@ -114,6 +113,17 @@ def _passages(
         rests.append(tokens[taken:])
     for start in range(0, max(map(len, rests), default=0), window):
         yield from (rest[start : start + window] for rest in rests)
+
+
+def _dealt(streams: list[list[int]], window: int, enough: int) -> list[int]:
+    """Take tokens off the streams, equally from each while it lasts. What is left of each still starts a window."""
+    shares, left = [], enough
+    for done, stream in enumerate(sorted(streams, key=len)):
+        size = min(len(stream), left // (len(streams) - done))
+        shares += [stream[start : min(start + window, size)] for start in range(0, size, window)]
+        end, left = size + -size % window, left - size
+        stream[:] = stream[end:] + stream[size:end]
+    return _joined(shares, window, enough)
 
 
 def _joined(passages: Iterable[list[int]], window: int, enough: int) -> list[int]:
