@@ -95,6 +95,8 @@ def test_a_plan_saved_by_another_editor(tmp_path):
         ('"shape": [', '"shape": [1000000000,', "limit"),
         ('"dtype": "int32"', '"dtype": "object"', "dtype"),
         ('"dtype": "int32"', '"dtype": "uint32"', "must be int32"),
+        ('"lookup": 0.2', '"lookup": 1e300', "lookup"),
+        ('"q": 0.125', '"q": 1e300', "damping"),
         ('"base64": "', '"base64": "!', "calibration > fit"),
     ],
     ids=lambda text: text[:24],
@@ -129,6 +131,14 @@ def test_any_truncation_is_refused(tmp_path, original, load):
         (tmp_path / "cut").write_bytes(data[:length])
         with pytest.raises(InputError, match="cut short"):
             load(tmp_path / "cut")
+
+
+def test_an_emphasis_that_would_overflow_is_refused(tmp_path):
+    plan = load_plan(PLAN)
+    plan.calibration.emphasis["q"][0, 0] = 6e4
+    plan.save(tmp_path / "plan")
+    with pytest.raises(InputError, match="emphasis is over the limit"):
+        load_plan(tmp_path / "plan")
 
 
 def test_other_files_are_refused(tmp_path):

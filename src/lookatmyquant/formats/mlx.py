@@ -8,6 +8,7 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor
 
+from ..codes.bounds import is_finite
 from ..errors import InputError
 from ..files import read_text
 from ..model.checkpoint import BUFFERS, HEAD
@@ -41,6 +42,7 @@ RENAMINGS = {
 class Held:
     """How the folder holds one parameter."""
 
+    name: str
     parts: tuple[Weight, ...]  # experts' gate and up are apart
     woven: bool  # whether the rows of those alternate
     turned: bool  # whether the last two axes have changed places
@@ -49,6 +51,9 @@ class Held:
     def read(self, rows: Rows) -> Tensor:
         first, *others = (part.read(rows).float() for part in self.parts)
         values = torch.stack([first, *others], 1 + self.woven).flatten(1, 2) if others else first
+        if values.numel() and not is_finite(values):
+            path = self.parts[0].parts[0].path
+            raise InputError(f"{self.name} in {path} holds NaN or infinity. Download or convert the model again.")
         return (values.mT if self.turned else values) - self.shift
 
 
@@ -119,7 +124,7 @@ def _matched(stored: dict[str, Stored], source: Source) -> dict[str, Held]:
             shape = (shape[0], shape[1] // 2, *shape[2:])
         shifted = moved and kind in SHIFTED and key.endswith("norm.weight") and ".linear_attn." not in key
         parts = tuple(_taken(stored, each, shape) for each in keys)
-        parameters[name] = Held(parts, kind == "gpt_oss", turned, float(shifted))
+        parameters[name] = Held(name, parts, kind == "gpt_oss", turned, float(shifted))
     unread = skeleton(source.config)._keys_to_ignore_on_load_unexpected or ()
     if extra := [key for key in stored if not any(re.search(pattern, key) for pattern in unread)]:
         raise _Mismatch(f"it has an extra tensor, {min(extra)[:80]!r}")

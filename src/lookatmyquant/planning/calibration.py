@@ -7,6 +7,8 @@ from pydantic import Field, field_validator, model_validator
 
 from .values import Array, Sparing
 
+MOST_EMPHASIS = 30  # shares average 1, so none comes near; far beyond it, H overflows
+
 
 class Calibration(Sparing):
     optional = ("extra", "ranks")
@@ -16,8 +18,9 @@ class Calibration(Sparing):
     extra: Array | None = None  # int32 [windows, length]: not measured, for tuning and for wide matrices
     # By kind of stage, float16 like `fit`: the logarithm of each token's share in H. Its squared gradient sets it.
     emphasis: dict[str, Array]
-    damping: dict[str, Annotated[float, Field(gt=0)]]  # by stage
-    lookup: Annotated[float, Field(ge=0)]  # a tied table's H gains the identity, times this share of its mean diagonal
+    damping: dict[str, Annotated[float, Field(gt=0, le=1e12)]]  # by stage
+    # A tied table's H gains the identity, times this share of its mean diagonal.
+    lookup: Annotated[float, Field(ge=0, le=1e30)]
 
     # By table or stack of experts, for a native file: int32, its rows or experts from the most used down.
     ranks: dict[str, Array] = Field(default_factory=dict)
@@ -44,6 +47,8 @@ class Calibration(Sparing):
     def _covers_every_token(self) -> Self:
         if any(values.shape != self.fit.shape for values in self.emphasis.values()):
             raise ValueError("each emphasis must have the shape of the fit tokens")
+        if any(values.max() > MOST_EMPHASIS for values in self.emphasis.values()):
+            raise ValueError(f"an emphasis is over the limit of {MOST_EMPHASIS}")
         if self.extra is not None and self.extra.shape[1] != self.fit.shape[1]:
             raise ValueError("extra windows must be as long as the fit ones")
         return self
