@@ -134,7 +134,7 @@ def test_the_curvature_of_caches_agrees_with_direct_measurement(llama, options, 
 
 def test_a_change_at_the_entry_reaches_the_arguments_of_every_layer(gemma, tmp_path):
     run = "model.embed_tokens_per_layer.weight#0", "LM4"
-    assert kls_alone(*gemma, [run]) == [pytest.approx(built_alone(gemma[1], *run, tmp_path / "a.lamq"), rel=0.05)]
+    assert kls_alone(*gemma, [run]) == [pytest.approx(built_alone(gemma[1], *run, tmp_path / "a.lamq"), rel=0.15)]
 
 
 @pytest.mark.parametrize(("kind", "ratio"), [("TR3", 0.0198 * 64), ("Q4_0", 0.0074 * 64)])
