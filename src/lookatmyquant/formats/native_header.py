@@ -1,5 +1,6 @@
 """The manifest of a native file, which says how its bytes make up each parameter. Reading it does not load torch."""
 
+import gc
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -133,6 +134,18 @@ def opened(path: Path) -> Iterator[tuple[Manifest, dict[str, int]]]:
         ) from error
 
 
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """A large model's experts have 100,000 nodes and no cycles, and looking for some would add half to the time."""
+    resume = gc.enable if gc.isenabled() else gc.disable
+    gc.disable()
+    try:
+        yield
+    finally:
+        resume()
+
+
+@_without_collecting()
 def inspect_native(path: Path) -> Inspection:
     """A parameter is listed once for each type of its codes, with the bytes of all their nodes."""
     with opened(path) as (manifest, sizes):
