@@ -95,7 +95,7 @@ def test_a_run_stopped_while_it_splits_keeps_its_work_and_its_text(tiny_model, t
         patch.setattr("lookatmyquant.text.writing.PROGRAM_BYTES", 10**15)
         patch.setattr("lookatmyquant.api.steps.split_file", stop)
         lookatmyquant.compile(tiny_model, tmp_path / "a.gguf", **options)
-    monkeypatch.setattr("lookatmyquant.building.blocks.encode", None)
+    monkeypatch.setattr("lookatmyquant.measuring.blocks.encode", None)
     assert lookatmyquant.compile(tiny_model, tmp_path / "a.gguf", **options).parts
 
 

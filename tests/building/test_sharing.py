@@ -6,13 +6,14 @@ from support.families import save_family
 from support.tiny import TEXT, save_model
 
 import lookatmyquant
-from lookatmyquant.building import blocks, sharing
+from lookatmyquant.building import sharing
 from lookatmyquant.building.layers import Builder
 from lookatmyquant.building.sharing import encode_together
 from lookatmyquant.effort import SETTINGS, Effort
 from lookatmyquant.formats.write import write_gguf
 from lookatmyquant.machine.journal import scratch
 from lookatmyquant.machine.resources import Machine
+from lookatmyquant.measuring import blocks
 from lookatmyquant.measuring.subject import Subject
 from lookatmyquant.model.source import open_source
 from lookatmyquant.score.kl import scoring, summary

@@ -15,7 +15,7 @@ from lookatmyquant.effort import SETTINGS, Effort
 from lookatmyquant.formats.write import write_gguf
 from lookatmyquant.machine import resources
 from lookatmyquant.machine.journal import Journal, scratch
-from lookatmyquant.measuring import alone
+from lookatmyquant.measuring import fitting
 from lookatmyquant.measuring.subject import Subject
 from lookatmyquant.model.source import open_source
 
@@ -94,8 +94,8 @@ def test_tuning_lowers_the_kl_and_carries_on_after_a_stop(plan, untuned, tmp_pat
 
 @pytest.mark.parametrize(("per_column", "windows"), [(0, 16), (2, 32), (100, 64)])
 def test_wide_matrices_are_fitted_on_extra_text(per_column, windows, plan, tiny_model, monkeypatch):
-    monkeypatch.setattr(alone, "TOKENS_A_COLUMN", per_column)
-    found = alone.fitted_windows(plan.calibration, Subject.of(open_source(tiny_model), resources.Machine()).pieces)
+    monkeypatch.setattr(fitting, "TOKENS_A_COLUMN", per_column)
+    found = fitting.fitted_windows(plan.calibration, Subject.of(open_source(tiny_model), resources.Machine()).pieces)
     assert found.tolist() == [*plan.calibration.fit.tolist(), *plan.calibration.extra.tolist()][:windows]
 
 
@@ -113,7 +113,7 @@ def test_the_original_is_run_only_on_windows_that_building_left_out(plan, tmp_pa
 
     monkeypatch.setenv("LAMQ_CACHE", str(tmp_path))
     monkeypatch.setattr(resources, "fastest_dtype", lambda _: torch.float32)
-    monkeypatch.setattr(alone, "TOKENS_A_COLUMN", 2)
+    monkeypatch.setattr(fitting, "TOKENS_A_COLUMN", 2)
     monkeypatch.setattr(tuning.Tuner, "descend", compared)
     with pytest.raises(KeyboardInterrupt):
         lookatmyquant.build(plan, tmp_path / "a.gguf")

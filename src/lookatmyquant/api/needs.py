@@ -17,8 +17,8 @@ from ..effort import Settings
 from ..machine.cache import cache_folder
 from ..machine.journal import bytes_kept
 from ..machine.resources import PROGRAM_BYTES, Machine, check_disk, gigabytes
-from ..measuring.alone import tokens_wanted
 from ..measuring.direct import KEPT_WEIGHTS, TOGETHER
+from ..measuring.fitting import tokens_wanted
 from ..measuring.subject import Subject
 from ..model.flow import BY_TOKEN, RECURRENT
 from ..model.hub import bytes_to_fetch

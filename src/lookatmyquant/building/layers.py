@@ -7,7 +7,7 @@ the original's output from the quantized model's input: the cross term.
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -19,38 +19,19 @@ from ..grammar.curvature import SAMPLE, Curvature
 from ..grammar.rows import RowFeedback
 from ..machine.heap import release_memory
 from ..machine.journal import Journal
-from ..measuring.alone import fitted_batches, metric_of, token_shares
-from ..measuring.outputs import row_feedbacks
+from ..measuring.blocks import Block, Encoded, Encoder, blocks_of
+from ..measuring.fitting import Original, fitted_batches, metric_of, token_shares
 from ..measuring.subject import Subject
-from ..model.flow import Flow, distinct
-from ..model.products import ExpertMoments, Moments
+from ..model.products import ExpertMoments, moments_for
 from ..model.source import HEAD
 from ..model.stack import ENTRY, Held, Stack
 from ..model.trace import Stage
 from ..planning import Calibration
-from ..planning.menus import is_program
 from ..progress import track
-from .blocks import Block, Encoded, Encoder
 from .replay import Replay, Runner, summed
 
 Placed = tuple[Piece, Any, Encoded]  # with the index of its rows in the piece's matrix
 Statistics = tuple[Curvature | ExpertMoments, list[Tensor]]  # of a stage: its H, and any drift in two halves
-
-
-class Original(NamedTuple):
-    """One step of the original model."""
-
-    exact: Held  # as stored
-    placed: Held
-    feedbacks: dict[str, RowFeedback]  # by piece
-    tokens: Tensor  # those whose rows of the tables are held, at the entry
-
-    @classmethod
-    def read(cls, subject: Subject, step: int, flow: Flow) -> Self:
-        stack, tokens = subject.stack, distinct(flow.tokens)
-        placed = stack.placed(exact := stack.read(subject.source, step, tokens if step == ENTRY else slice(0, 1)))
-        found = row_feedbacks(subject, step, placed, flow, len(flow.tokens))
-        return cls(exact, placed, {name: feedback for name, (feedback, _) in found.items()}, tokens)
 
 
 @dataclass
@@ -178,7 +159,7 @@ class Builder:
         assert self.calibration
         shares = token_shares(self.calibration, stage.kind, self._batches, self.stack.device)[:: self.every]
         items = zip(wanted, self._quantized.waiting(original.step), shares, strict=True)
-        moments: Any = ExpertMoments() if stage.routed else Moments()
+        moments = moments_for(stage.routed)
         drifts: list[Tensor] = []
         for i, sums in enumerate(self.machine.map(partial(summed, original, quantized, by_outputs), items)):
             moments.add(sums.moments)
@@ -211,15 +192,7 @@ class Builder:
         expert: int | None = None,
         cross: Callable[[Tensor, Tensor], Tensor] | None = None,
     ) -> Iterator[Placed]:
-        program = self.programs[piece.name]
-
-        def block(rows: Tensor, start: int) -> Block:
-            weights, feedback = piece.ordered(read(rows)), None if whole else self._feedbacks.get(piece.name)
-            feedback = feedback and feedback[start : start + len(rows)]
-            return Block(program, weights, cross(rows, weights) if cross else None, feedback, piece.bucket)
-
-        parts = (piece.rows,) if (whole := is_program(program)) else piece.blocks()  # a user's may mix the rows
-        blocks = map(block, parts, range(0, len(piece.rows), len(parts[0])))
+        parts, blocks = blocks_of(piece, self.programs[piece.name], read, self._feedbacks.get(piece.name), cross)
         encoded = self.machine.map_encoders(partial(self._encoder.block, curvature), blocks)
         for rows, part in zip(parts, encoded, strict=True):
             yield piece, rows if expert is None else (expert, rows), part

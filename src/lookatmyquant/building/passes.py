@@ -28,7 +28,7 @@ class Passes:
         self, nouns: Nouns, stack: Stack, weights: Mapping[str, Weights], batches: Sequence[Tensor], journal: Journal
     ) -> None:
         """`weights` are those of the "original" model and of the "changed" one."""
-        self._nouns, self._stack, self._weights, self._journal = nouns, stack, weights, journal
+        self._nouns, self._stack, self._weights = nouns, stack, weights
         self._flows = {data: Flow(data, stack, journal, batches) for data in weights}
         self._reached = dict.fromkeys(weights, ENTRY)  # the last step that the tokens have entered
         self._tokens = sum(batch.numel() for batch in batches)
@@ -75,14 +75,13 @@ class Passes:
         for data, flow in self._flows.items():
             if self._reached[data] == layer < self._stack.head - 1:
                 self._flow(data, layer + 1)
-            self._journal.finish(flow.series(layer), drop=[flow.series(layer)])
+            flow.finish(layer)
 
     def _flow(self, data: str, layer: int) -> Flow:
         """Brought as far as the start of `layer`."""
         flow = self._flows[data]
         for step in range(self._reached[data], layer):
-            flow.pass_through(step, self._weights[data], map)
-            self._journal.finish(flow.series(step), drop=[flow.series(step)])
+            flow.run([step], self._weights[data], map)
             self._reached[data] = step + 1
         return flow
 

@@ -192,7 +192,7 @@ class Walk:
         with holding(self._stack, self._weights, point.step):
             for i in range(len(flow.tokens)):
                 flow.put(point.step, i, Batch(self._arrival(point, i)))
-        self._journal.finish(flow.series(point.step), drop=[flow.series(point.step)])
+        flow.finish(point.step)
 
     def _arrival(self, point: Point, i: int) -> Tensor:
         """Batch `i` of the stream, from the point before."""

@@ -17,9 +17,9 @@ from ..formats.pieces import Group
 from ..machine.journal import Journal
 from ..machine.workers import Map
 from ..model.flow import Flow
-from ..model.products import strips, weighted
+from ..model.products import moments_of, strips, weighted, weighted_inputs
 from ..model.sites import Routing
-from ..model.stack import ENTRY, Batch, Held, Stack, intercepted
+from ..model.stack import Batch, Held, Stack, intercepted
 from ..model.trace import Stage
 
 Memo = tuple[Tensor, dict[str, Any]]  # a closing stage's inputs, and what its part left for later layers
@@ -86,8 +86,7 @@ class Replay:
             intercepted({stack.sites[stage.linears[0]]: partial(arrive, stage) for stage in wanted}),
             suppress(_ArrivedError),
         ):
-            output = stack.run(self.step, batch)
-            arrival.output = output if self.step == ENTRY else Batch(output.hidden, shared=output.shared)
+            arrival.output = stack.run(self.step, batch).leaving(self.step)
         return arrival
 
 
@@ -107,9 +106,9 @@ def summed(original: Replay, quantized: Replay, by_outputs: bool, item: tuple[An
     got = quantized(item[1])
     want = original(item[0]) if original.to_the_end or not got.routing else Arrival()
     kept = Arrival(memo=want.memo, output=want.output), Arrival(memo=got.memo)
-    x = weighted_inputs(group, got, shares)
+    x = weighted_inputs(group.ordered(got.inputs), got.routing, shares)
     if got.routing:
-        return Sums(moments_of(x, got), None, *kept)
+        return Sums(moments_of(x, got.routing), None, *kept)
     lost = want.inputs - got.inputs
     if by_outputs:
         lost = linear(lost, group.pieces[0].matrix(original.held[group.stage.linears[0]]))
@@ -117,15 +116,6 @@ def summed(original: Replay, quantized: Replay, by_outputs: bool, item: tuple[An
     else:
         lost = group.ordered(lost)
     return Sums(strips(x), linear(weighted(lost, shares).T, x.T), *kept)
-
-
-def weighted_inputs(group: Group, arrival: Arrival, shares: Tensor) -> Tensor:
-    routing = arrival.routing
-    return weighted(group.ordered(arrival.inputs), shares[routing.tokens] * routing.shares if routing else shares)
-
-
-def moments_of(x: Tensor, arrival: Arrival) -> Any:
-    return (x, arrival.routing.counts) if arrival.routing else strips(x)
 
 
 class Runner:

@@ -22,16 +22,16 @@ from ..effort import Settings
 from ..formats.pieces import Group, Piece
 from ..grammar.curvature import Curvature, damped
 from ..machine.journal import Journal
-from ..measuring.alone import fitted_batches, metric_of, token_shares
+from ..measuring.blocks import Encoded
+from ..measuring.fitting import Original, fitted_batches, metric_of, token_shares
 from ..measuring.subject import Subject
-from ..model.products import ExpertMoments, Moments
+from ..model.products import ExpertMoments, moments_for, moments_of, weighted_inputs
 from ..model.stack import Held
 from ..model.trace import Stage
 from ..planning import Calibration
 from ..progress import track
-from .blocks import Encoded
-from .layers import Builder, Original, Placed, Statistics, steps_left
-from .replay import Arrival, Replay, Runner, moments_of, weighted_inputs
+from .layers import Builder, Placed, Statistics, steps_left
+from .replay import Arrival, Replay, Runner
 from .tuning import mean_error
 
 EVERY = 3  # a file follows one batch in this many
@@ -109,7 +109,7 @@ class Lead:
             token_shares(calibration, stage.kind, self._batches, stack.device),
             strict=True,
         )
-        moments: Any = ExpertMoments() if stage.routed else Moments()
+        moments = moments_for(stage.routed)
         for i, (part, arrival) in enumerate(self._subject.machine.map(partial(_led, replay), items)):
             moments.add(part)
             self._runner.keep(replay, i, arrival)
@@ -120,8 +120,8 @@ class Lead:
 
 def _led(replay: Replay, item: tuple[Any, Tensor]) -> tuple[Any, Arrival]:
     arrival = replay(item[0])
-    x = weighted_inputs(replay.groups[replay.position], arrival, item[1])
-    return moments_of(x, arrival), replace(arrival, routing=None)
+    x = weighted_inputs(replay.groups[replay.position].ordered(arrival.inputs), arrival.routing, item[1])
+    return moments_of(x, arrival.routing), replace(arrival, routing=None)
 
 
 class _Recalled(Replay):

@@ -110,10 +110,8 @@ class Tuner:
         stack, self._places = subject.stack, _places(known)
         if unseen := [window for batch in batches for window in batch if _key(window) not in self._places]:
             flow = Flow("wanted", stack, journal, batched(torch.stack(unseen)))
-            left = [step for step in range(ENTRY, stack.head) if not journal.finished(f"wanted{step}")]
-            for step in track(left, "Running the original") if left else ():
-                flow.pass_through(step, subject.source, subject.machine.map)
-                journal.finish(f"wanted{step}", drop=[flow.series(step)])
+            if left := flow.left():
+                flow.run(track(left, "Running the original"), subject.source, subject.machine.map)
             self._places |= _places([flow])
         self._original_head = stack.placed(stack.read(subject.source, stack.head))
 

@@ -49,8 +49,7 @@ class Branches:
         self._map, self._stack = subject.machine.map, Stack(self._source.config, torch.float32, subject.machine.device)
         self._stack.boxed = subject.stack.boxed
         self._trunk, started = Flow("original", self._stack, journal, batched(windows)), time.monotonic()
-        for step in range(ENTRY, self._stack.head):
-            self._trunk.pass_through(step, self._source, self._map)
+        self._trunk.run(range(ENTRY, self._stack.head), self._source, self._map, keep=True)
         self._step_seconds = (time.monotonic() - started) / (self._stack.head + 1)
 
     def seconds(self, starts: Sequence[int]) -> float:

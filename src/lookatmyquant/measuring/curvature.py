@@ -1,7 +1,7 @@
 """Measuring by curvature: forward through the model, then back, holding one step's weights at a time."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -65,22 +65,17 @@ class Measurer:
         self.source, self.stack, self.pieces = self.subject.source, self.subject.stack, self.subject.pieces
         self.machine = self.subject.machine
         self._fit = len(fit := batched(self.text.fit))
-        self._flow = Flow("state", self.stack, self.journal, fit + batched(self.text.check))
+        self._flow = Flow("forward", self.stack, self.journal, fit + batched(self.text.check))
 
     def run(self) -> tuple[Damages, Calibration]:
         journal, head = self.journal, self.stack.head
-        for step in track(self._left("forward", range(ENTRY, head)), "Running the model"):
-            self._flow.pass_through(step, self.source, self.machine.map)
-            journal.finish(f"forward{step}")
-        steps = self._left("backward", range(head, ENTRY - 1, -1))
+        self._flow.run(track(self._flow.left(), "Running the model"), self.source, self.machine.map, keep=True)
+        steps = [step for step in range(head, ENTRY - 1, -1) if not journal.finished(f"backward{step}")]
         gathered = iter(self.machine.overlapped(map(self._gather, steps)))
         for step in track(steps, "Measuring the layers"):
             journal.put("findings", step - ENTRY, self._findings(next(gathered)))
             journal.finish(f"backward{step}", drop=[self._flow.series(step), f"gradient{step + 1}"])
         return self._summary()
-
-    def _left(self, direction: str, steps: Iterable[int]) -> list[int]:
-        return [step for step in steps if not self.journal.finished(f"{direction}{step}")]
 
     def _gather(self, step: int) -> _Gathered:
         exact = self.stack.read(self.source, step, distinct(self._flow.tokens) if step == ENTRY else None)

@@ -1,7 +1,7 @@
 """An importance matrix for `llama-quantize`: Σx² for each column of each layer matrix, as `llama-imatrix` sums it."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -17,8 +17,9 @@ from ..grammar.curvature import OVERFLOW
 from ..machine.journal import resumable
 from ..model.flow import Flow
 from ..model.sites import Routing
-from ..model.stack import ENTRY, Batch, Held, Stack, batched, intercepted
+from ..model.stack import ENTRY, Batch, Held, Stack, batched
 from ..progress import track
+from .fitting import watched
 from .subject import Subject
 
 Sums = dict[str, Tensor]  # by the file's names, each [experts or 1, columns or 1]
@@ -43,7 +44,7 @@ def summed_inputs(subject: Subject, windows: Tensor) -> Sums:
     source, stack, machine = subject.source, subject.stack, subject.machine
     with resumable(source.name, "imatrix", subject.key, windows.tolist()) as journal:
         flow = Flow("state", stack, journal, batched(windows))
-        for step in track([s for s in range(ENTRY, stack.head) if not journal.finished(f"step{s}")], "Summing inputs"):
+        for step in track(flow.left(), "Summing inputs"):
             if step == ENTRY:
                 flow.pass_through(step, source, machine.map)
             else:
@@ -56,7 +57,7 @@ def summed_inputs(subject: Subject, windows: Tensor) -> Sums:
                 if not all(is_finite(total.float()) for total in totals.values()):
                     raise InputError(OVERFLOW)
                 journal.put("sums", step, totals)
-            journal.finish(f"step{step}", drop=[flow.series(step)])
+            flow.finish(step)
         return {name: total for totals in journal.series("sums") for name, total in totals.items()}
 
 
@@ -71,16 +72,11 @@ def _never_run(subject: Subject) -> Sums:
 
 
 def _summed(stack: Stack, step: int, held: Held, groups: Sequence[Group], batch: Batch) -> tuple[Batch, Sums]:
-    sums: Sums = {}
+    def reduce(position: int, x: Tensor, routing: Routing | None) -> Sums:
+        counts = routing.counts if routing else [len(x)]
+        total = torch.stack([part.sum(0) for part in x.float().square().split(counts)]).cpu()
+        fields = {"in_sum2": total, "counts": torch.tensor(counts)[:, None]}
+        return {f"{piece.name}.{field}": value for piece in groups[position].pieces for field, value in fields.items()}
 
-    def record(group: Group, forward: Callable[..., Tensor], x: Tensor, *routing: Routing) -> Tensor:
-        squares = group.ordered(x).flatten(0, -2).float().square()
-        counts = routing[0].counts if routing else [len(squares)]
-        total = torch.stack([part.sum(0) for part in squares.split(counts)]).cpu()
-        for piece in group.pieces:
-            sums[f"{piece.name}.in_sum2"], sums[f"{piece.name}.counts"] = total, torch.tensor(counts)[:, None]
-        return forward(x, *routing)
-
-    with stack.substituted(held), intercepted({stack.sites[g.stage.linears[0]]: partial(record, g) for g in groups}):
-        output = stack.run(step, batch)
-    return Batch(output.hidden, shared=output.shared), sums
+    output, parts = watched(stack, step, held, groups, batch, reduce)
+    return output, {name: value for sums in parts.values() for name, value in sums.items()}

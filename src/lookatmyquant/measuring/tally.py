@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..codes.bounds import largest
 from ..formats.pieces import Group
-from ..model.products import ExpertMoments, Moments, expert_h, squared_norms, strips, weighted
+from ..model.products import expert_h, moments_for, squared_norms, strips, weighted
 from ..model.stack import Held
 from .backward import Seen
 from .trials import Trial, centred
@@ -87,7 +87,7 @@ class Tally:
         self.group = group
         self.emphasis: list[Tensor] = []
         self.peak = 0.0
-        self._moments: Any = ExpertMoments() if group.stage.routed else Moments()
+        self._moments = moments_for(group.stage.routed)
         self._by_row: dict[str, Tensor] = {}
         self._held_out: list[HeldOut] = []
         self._samples: dict[str, RowSample] = {}

@@ -72,6 +72,19 @@ class Flow:
             held = stack.read(weights, step, distinct([self.tokens[i] for i in some]))
             self.advance(step, stack.placed(held), spread, some)
 
+    def finish(self, step: int, keep: bool = False) -> None:
+        """What entered the step is deleted, unless it is to be read again."""
+        self._journal.finish(self.series(step), drop=[] if keep else [self.series(step)])
+
+    def left(self) -> list[int]:
+        """The steps before the head that no earlier run finished."""
+        return [step for step in range(ENTRY, self._stack.head) if not self._journal.finished(self.series(step))]
+
+    def run(self, steps: Iterable[int], weights: Weights, spread: Map, keep: bool = False) -> None:
+        for step in steps:
+            self.pass_through(step, weights, spread)
+            self.finish(step, keep)
+
 
 def distinct(tokens: Iterable[Tensor]) -> Tensor:
     return torch.cat([batch.flatten() for batch in tokens]).unique()
@@ -84,8 +97,7 @@ def _run(stack: Stack, step: int, held: Held, batch: Batch) -> Batch:
     handlers = {module: ways[name] for name, module in parts if name in ways}
     # After the entry, an argument that requires a gradient is one that a table feeds.
     with stack.substituted(held), intercepted(handlers), torch.set_grad_enabled(step == ENTRY):
-        output = stack.run(step, batch)
-    return output if step == ENTRY else Batch(output.hidden, shared=output.shared)
+        return stack.run(step, batch).leaving(step)
 
 
 def _by_token(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:

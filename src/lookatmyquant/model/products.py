@@ -1,9 +1,12 @@
 """Sums of products over many tokens. A batch's part is in its own type, and the sum stays in float32."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from ..codes.matmul import linear
+from .sites import Routing
 
 STRIP = 512  # rows of H in one product
 PRIOR = 0.5  # an expert's H starts from its layer's, as if it had seen this many tokens for each column
@@ -60,6 +63,15 @@ class ExpertMoments:
         return (h.diagonal().mean().expand(len(h)).diag() if private else h) * (PRIOR * len(h) / count)
 
 
+def moments_for(routed: bool) -> Any:
+    return ExpertMoments() if routed else Moments()
+
+
+def moments_of(x: Tensor, routing: Routing | None) -> Any:
+    """One batch's part of them."""
+    return (x, routing.counts) if routing else strips(x)
+
+
 def expert_h(inputs: Tensor, prior: Tensor) -> Tensor:
     """One that was rarely or never picked is left with the layer's statistics."""
     return prior + linear(inputs.T, inputs.T)
@@ -68,6 +80,11 @@ def expert_h(inputs: Tensor, prior: Tensor) -> Tensor:
 def weighted(x: Tensor, weights: Tensor) -> Tensor:
     """Each token's row times the root of its weight, so that a product of two such carries the weight once."""
     return x * weights.sqrt().to(x.dtype)[:, None]
+
+
+def weighted_inputs(x: Tensor, routing: Routing | None, shares: Tensor) -> Tensor:
+    """A token's use of an expert counts as strongly as the router picked it."""
+    return weighted(x, shares[routing.tokens] * routing.shares if routing else shares)
 
 
 def squared_norms(x: Tensor, dim: int) -> Tensor:

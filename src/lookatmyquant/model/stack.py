@@ -42,6 +42,10 @@ class Batch:
     calls: Mapping[int, Call] = field(default_factory=dict)  # the other arguments of layers
     shared: dict[str, dict[Any, Any]] = field(default_factory=dict)  # what layers leave for later ones, by argument
 
+    def leaving(self, step: int) -> "Batch":
+        """What is kept of a step's output. The layers' arguments are kept once, from the entry."""
+        return self if step == ENTRY else Batch(self.hidden, shared=self.shared)
+
 
 class _EnteredError(Exception):
     """Stops the model once every layer's arguments are known."""

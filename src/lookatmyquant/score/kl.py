@@ -79,12 +79,10 @@ class Scorer:
     ) -> dict[str, list[Positions]]:
         """For each text, the results of each window.
 
-        Give a `stack` if the file's model differs from the original. The types of a `cache` replace any that it has.
+        Give a `stack` if the file's model differs from the original. Otherwise a `cache` may give types.
         """
         source = weights.source if isinstance(weights, FileWeights) else self._source
-        if stack and cache is not None:
-            stack = stack.with_cache(cache)
-        elif cache or source.shapes != self._source.shapes:
+        if stack is None and (cache or source.shapes != self._source.shapes):
             stack = self._traced(source, cache)
         stacks, head = (self._stack, stack or self._stack), self._stack.head
         flow = self._flow("file", stacks[1], weights)
@@ -107,9 +105,7 @@ class Scorer:
 
     def _flow(self, name: str, stack: Stack, weights: Weights) -> Flow:
         flow = Flow(name, stack, self._journal, [tokens for _, tokens in self._batches])
-        for step in track(range(ENTRY, stack.head), f"Running the {name}"):
-            flow.pass_through(step, weights, self._machine.map)
-            self._journal.finish(flow.series(step), drop=[flow.series(step)])
+        flow.run(track(range(ENTRY, stack.head), f"Running the {name}"), weights, self._machine.map)
         return flow
 
     def _positions(self, part: _Part, length: int) -> list[Positions]:
