@@ -31,7 +31,9 @@ def read_text(path: Path, max_bytes: int) -> str:
     try:
         if path.stat().st_size > max_bytes:
             raise InputError(f"{path} is larger than the limit of {max_bytes // 2**20} MiB. Give a smaller file.")
-        return path.read_text(encoding="utf-8-sig")
+        if "\0" in (text := path.read_text(encoding="utf-8-sig"))[:2]:
+            raise InputError(f"{path} is UTF-16 or is not text. Save it as UTF-8.")
+        return text
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     except UnicodeDecodeError as error:

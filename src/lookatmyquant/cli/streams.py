@@ -1,5 +1,6 @@
 """Standard input and output, while a model writes and afterwards."""
 
+import io
 import os
 import sys
 from collections.abc import Iterator
@@ -63,7 +64,9 @@ def write(text: str) -> None:
 
 
 def messages(streamed: bool) -> Iterator[str]:
-    """Each line of standard input that is not blank."""
+    """Each line of standard input that is not blank. A file or a pipe is UTF-8, as other text is, in any locale."""
+    if isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.isatty():
+        sys.stdin.reconfigure(encoding="utf-8", newline=None)
     while sys.stdin:
         if sys.stdin.isatty():
             print("> ", end="", file=sys.stderr, flush=True)

@@ -32,6 +32,7 @@ from .tally import Tally, fitted, held_out
 from .trials import Damages, Menus, Trial, centred, lookup_damages, lookups_of, tried
 from .usage import token_ranks, with_allowance
 
+RARE = 16  # times fewer held-out tokens than the busiest sampled expert has
 HEAD_ROWS = 8  # times the usual sample: a head has many rows, and very uneven ones, unless it is in buckets
 TEMPER = 0.6  # the power of a token's squared gradient that weighs it in building
 UNREPAIRED = 0.9  # the share of a layer matrix's damage that is left once later matrices have been refitted
@@ -160,8 +161,11 @@ class Measurer:
         ranks = {name: self._ranks(name, use) for name, use in uses.items()}
         damages: list[Damages] = [{name: dict.fromkeys(menu, 0.0) for name, menu in menus.items()}, *found.caches]
         damping: dict[str, float] = {}
-        for stage, amount, some in self.machine.map_encoders(partial(tried, menus), trials):
-            damping[stage] = max(amount, damping.get(stage, 0))
+        results = self.machine.map_encoders(partial(tried, menus), trials)
+        for trial, (stage, amount, some) in zip(trials, results, strict=True):
+            # An expert that ran on a few held-out tokens chooses by chance, and must not set the whole stack's.
+            if RARE * len(trial.inputs) >= max(len(each.inputs) for each in trials if each.stage == stage):
+                damping[stage] = max(amount, damping.get(stage, 0))
             damages.append({n: {p: self._left_of(found, n, p) * d for p, d in some[n].items()} for n in some})
         if found.step == ENTRY:
             damages.append(self._lookups(found, ranks, menus, head and Curvature(head.h, damping[head.stage])))
