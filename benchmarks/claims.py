@@ -22,9 +22,10 @@ from lookatmyquant.effort import SETTINGS, Effort, Settings
 from lookatmyquant.machine.journal import scratch
 from lookatmyquant.measuring.alone import Alone
 from lookatmyquant.measuring.branches import Branches, Change
-from lookatmyquant.measuring.curvature import Measurer, left_by_repair
+from lookatmyquant.measuring.curvature import Measurer
 from lookatmyquant.measuring.probe import PROBE, code_ratios, matrix_layers, spread
 from lookatmyquant.measuring.profile import profile_from
+from lookatmyquant.measuring.repair import left_by_repair
 from lookatmyquant.measuring.subject import Subject
 from lookatmyquant.model.source import open_source
 from lookatmyquant.planning import Profile, load_profile

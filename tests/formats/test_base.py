@@ -18,7 +18,8 @@ from lookatmyquant.formats.contents import gguf_contents
 from lookatmyquant.formats.mapping import KEY
 from lookatmyquant.formats.read import read_weights
 from lookatmyquant.formats.write import convert, gguf_layout, write_gguf
-from lookatmyquant.model.source import HEAD, open_source
+from lookatmyquant.model.checkpoint import HEAD
+from lookatmyquant.model.source import open_source
 from lookatmyquant.model.stored import Stored
 
 UP, DOWN, TABLE = "blk.0.ffn_up.weight", "blk.0.ffn_down.weight", "token_embd.weight"

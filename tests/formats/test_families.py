@@ -17,7 +17,8 @@ from lookatmyquant.formats.header import read_header
 from lookatmyquant.formats.read import read_weights
 from lookatmyquant.formats.write import convert, gguf_layout, write_gguf
 from lookatmyquant.model import stored
-from lookatmyquant.model.source import HEAD, open_source, without_weights
+from lookatmyquant.model.checkpoint import HEAD
+from lookatmyquant.model.source import open_source, without_weights
 from lookatmyquant.progress import shown
 
 PROMPT = TEXT[:300]

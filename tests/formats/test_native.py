@@ -21,8 +21,9 @@ from lookatmyquant.formats.native import BLANK
 from lookatmyquant.formats.native_header import KEY, inspect_native
 from lookatmyquant.formats.native_write import NativeFile
 from lookatmyquant.machine.resources import CPU
+from lookatmyquant.model.checkpoint import HEAD
 from lookatmyquant.model.network import holding
-from lookatmyquant.model.source import HEAD, open_source
+from lookatmyquant.model.source import open_source
 from lookatmyquant.model.stack import ENTRY, Batch
 from lookatmyquant.model.stored import Stored
 

@@ -16,8 +16,8 @@ from lookatmyquant.machine.resources import Machine
 from lookatmyquant.measuring import direct
 from lookatmyquant.measuring.alone import Alone
 from lookatmyquant.measuring.branches import Branches, Change
-from lookatmyquant.measuring.curvature import UNREPAIRED
 from lookatmyquant.measuring.probe import PROBE, predicted, shaped_noise
+from lookatmyquant.measuring.repair import UNREPAIRED
 from lookatmyquant.measuring.subject import Subject
 from lookatmyquant.model.source import open_source
 from lookatmyquant.planning.caches import by_reader

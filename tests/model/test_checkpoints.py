@@ -13,7 +13,8 @@ from support.tiny import TEXT, edit_json, save_weights
 
 from lookatmyquant.errors import InputError
 from lookatmyquant.model import stored
-from lookatmyquant.model.source import open_source, skeleton, without_weights
+from lookatmyquant.model.config import skeleton
+from lookatmyquant.model.source import open_source, without_weights
 from lookatmyquant.progress import shown
 
 

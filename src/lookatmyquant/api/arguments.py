@@ -74,10 +74,10 @@ def as_model_output(value: PathLike, split_size: str | int | None, inputs: list[
         raise InputError("A native file is not split. Drop --split-size, or write a .gguf file.")
     for part in () if split_size is None else (*part_paths(path, 1), *existing_parts(path)):
         check_writable(part, inputs)
-    return Output(path, as_split_size(split_size))
+    return Output(path, as_size(split_size))
 
 
-def as_split_size(value: str | int | None) -> int | None:
+def as_size(value: str | int | None) -> int | None:
     return None if value is None else parse_size(value.strip() if isinstance(value, str) else f"{value}B")
 
 
@@ -196,7 +196,7 @@ def as_resources(device: str, max_memory: str | int | None, ray: str | None = No
     if ray is not None and not str(ray).strip():
         raise InputError("--ray needs an address. Give HOST:PORT, or `local`.")
     address = ray and ("local" if str(ray).strip().lower() == "local" else str(ray).strip())
-    return Resources(name, None if max_memory is None else parse_size(str(max_memory)), address)
+    return Resources(name, as_size(max_memory), address)
 
 
 def calibration_files(value: Paths | None) -> list[Path] | None:

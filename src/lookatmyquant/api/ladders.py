@@ -20,7 +20,7 @@ from .arguments import (
     as_path,
     as_paths,
     as_resources,
-    as_split_size,
+    as_size,
     method_inputs,
 )
 from .devices import or_on_the_cpu
@@ -110,7 +110,7 @@ def ladder(
     """From one profile, a GGUF file for each of `rungs` in the folder `output`, scored on `text`, and a model card."""
     method, (base, inputs) = as_method(calibration, effort, seed, prior=prior, profile=profile), as_base(base)
     texts, count = as_paths(text or []), as_count(windows, "--windows", FEWEST_WINDOWS, MAX_WINDOWS)
-    names, limit, resources = as_rungs(rungs), as_split_size(split_size), as_resources(device, max_memory, ray)
+    names, limit, resources = as_rungs(rungs), as_size(split_size), as_resources(device, max_memory, ray)
     if (path := as_path(output)).resolve() == as_path(model).resolve():
         raise InputError(f"{path} is the model's own folder, and the card would stand in for its own. Name another.")
     with Folder(path, [*inputs, *method_inputs(method), *texts]) as folder:

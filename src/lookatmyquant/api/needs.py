@@ -12,13 +12,13 @@ import torch
 from ..building.tuning import tuning_bytes, tuning_home
 from ..codes.lanes import LANES
 from ..codes.matmul import linear
-from ..codes.rescaling import error_at
 from ..effort import Settings
 from ..machine.cache import cache_folder
 from ..machine.journal import bytes_kept
 from ..machine.resources import PROGRAM_BYTES, Machine, check_disk, gigabytes
 from ..measuring.direct import KEPT_WEIGHTS, TOGETHER
 from ..measuring.fitting import tokens_wanted
+from ..measuring.repair import error_at
 from ..measuring.subject import Subject
 from ..model.flow import BY_TOKEN, RECURRENT
 from ..model.hub import bytes_to_fetch
@@ -121,10 +121,8 @@ def compiling_needs(
     for step, groups in subject.pieces.groups.items():
         widths = [(group.pieces[0].width, max(1, group.stage.routed)) for group in groups] if tokens else []
         square, inputs = max((w * w for w, _ in widths), default=0), size * sum(w * uses for w, uses in widths)
-        factoring, passing = (
-            (19 if subject.pieces.layout.native else 11) * square,
-            8 * BATCH_TOKENS * inputs,
-        )  # H, factors and any rotation; a batch
+        factoring = (19 if subject.pieces.layout.native else 11) * square  # H, its factors and any rotation
+        passing = 8 * BATCH_TOKENS * inputs
         measured = 4 * sum(w * w for w, _ in widths) + 2 * held_out * inputs + max(factoring, passing)
         built = factoring + passing
         if step == stack.head:

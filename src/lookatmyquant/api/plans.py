@@ -16,7 +16,7 @@ from ..planning.prior import load_prior
 from ..planning.stock import file_type
 from ..planning.values import Value
 from ..progress import say
-from .arguments import PathLike, Pins, as_output, as_path, as_prior, as_split_size, budget_files, prior_path
+from .arguments import PathLike, Pins, as_output, as_path, as_prior, as_size, budget_files, prior_path
 from .parts import plan_parts
 from .priors import announced
 from .summaries import Grid, command_line
@@ -66,7 +66,7 @@ def plan(
     **options: Unpack[BudgetOptions],
 ) -> Plan:
     """Choose the type of every piece that does the least damage within one budget."""
-    budget, pins, limit, guide = Budget.parse(**options), parse_pins(pin), as_split_size(split_size), as_prior(prior)
+    budget, pins, limit, guide = Budget.parse(**options), parse_pins(pin), as_size(split_size), as_prior(prior)
     inputs = [prior_path(guide), *budget_files(options), *([] if isinstance(profile, Profile) else [as_path(profile)])]
     path = None if output is None else as_output(output, None, inputs)
     listing = None if overrides is None else as_output(overrides, None, inputs, text=True)

@@ -9,6 +9,7 @@ from ..files import replacing
 from ..planning import Plan, load_plan
 from ..reporting.comparison import compare
 from ..reporting.page import render
+from ..reporting.wording import in_bytes
 from .arguments import PathLike, as_output, as_path
 
 
@@ -20,7 +21,7 @@ class Report(BaseModel):
 
     def summary(self) -> Iterable[str]:
         against = f"stock {self.stock}" if self.stock else "the uniform plan"
-        yield f"Wrote {self.path}: the plan for {self.bytes / 1e6:,.1f} MB, against {against}. Open it in a browser."
+        yield f"Wrote {self.path}: the plan for {in_bytes(self.bytes)}, against {against}. Open it in a browser."
 
 
 def report(plan: Plan | PathLike, output: PathLike) -> Report:

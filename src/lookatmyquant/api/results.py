@@ -1,4 +1,4 @@
-"""What the verbs return. `--json` prints these."""
+"""What the verbs that write or score model files return. `--json` prints these."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""The work of the verbs in `compiling`, once their arguments are checked. Importing this takes seconds."""
+"""The work of the verbs that write files, once their arguments are checked. Importing this takes seconds."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence

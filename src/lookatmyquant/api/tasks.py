@@ -12,8 +12,9 @@ import torch
 from ..errors import InputError
 from ..machine.heap import release_memory
 from ..machine.resources import PROGRAM_BYTES, Machine, gigabytes
+from ..model.checkpoint import HEAD
 from ..model.loading import brief
-from ..model.source import HEAD, Source
+from ..model.source import Source
 from ..model.stack import Stack, Weights
 from ..model.trace import trace
 from ..planning.names import nearest

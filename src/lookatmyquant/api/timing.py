@@ -8,11 +8,10 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from ..codes.rescaling import bits_of
 from ..errors import InputError
 from ..files import replacing, temporary_folder
 from ..formats.synthetic import timed_weights, write_synthetic
-from ..planning.menus import GGUF_MENU
+from ..planning.menus import GGUF_MENU, bits_of
 from ..planning.names import known_name
 from ..progress import track
 from .arguments import PathLike, as_count, as_output, as_path

@@ -1,1 +1,1 @@
-"""Running a plan, layer by layer."""
+"""Running a plan or a program, layer by layer."""

@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..codes.rescaling import is_tunable
 from ..formats.pieces import Piece
+from ..measuring.repair import is_tunable
 from ..measuring.subject import Subject
 from ..model.stack import Held
 

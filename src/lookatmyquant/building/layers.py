@@ -22,8 +22,8 @@ from ..machine.journal import Journal
 from ..measuring.blocks import Block, Encoded, Encoder, blocks_of
 from ..measuring.fitting import Original, fitted_batches, metric_of, token_shares
 from ..measuring.subject import Subject
+from ..model.checkpoint import HEAD
 from ..model.products import ExpertMoments, moments_for
-from ..model.source import HEAD
 from ..model.stack import ENTRY, Held, Stack
 from ..model.trace import Stage
 from ..planning import Calibration

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from torch import Tensor
 
-from ..codes.rescaling import unrepaired
 from ..effort import SETTINGS, Effort
 from ..machine.journal import scratch
+from ..measuring.repair import unrepaired
 from ..measuring.subject import Subject
 from ..model.source import Source
 from ..model.stack import Weights

@@ -17,13 +17,13 @@ import torch
 from torch import Tensor
 
 from ..codes.matmul import product
-from ..codes.rescaling import error_at
 from ..effort import Settings
 from ..formats.pieces import Group, Piece
 from ..grammar.curvature import Curvature, damped
 from ..machine.journal import Journal
 from ..measuring.blocks import Encoded
 from ..measuring.fitting import Original, fitted_batches, metric_of, token_shares
+from ..measuring.repair import error_at
 from ..measuring.subject import Subject
 from ..model.products import ExpertMoments, moments_for, moments_of, weighted_inputs
 from ..model.stack import Held

@@ -7,12 +7,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..codes.rescaling import relative_error
 from ..effort import Settings
 from ..machine.journal import Journal
 from ..machine.resources import CPU, PROGRAM_BYTES, gigabytes
 from ..measuring.alone import fitted_batches
 from ..measuring.backward import Gradients, differentiate
+from ..measuring.repair import relative_error
 from ..measuring.subject import Subject
 from ..model.flow import Flow
 from ..model.stack import BATCH_TOKENS, ENTRY, FEWEST_LOGIT_TOKENS, Batch, batched
@@ -89,7 +89,7 @@ def tuning_bytes(subject: Subject) -> tuple[int, int]:
 
 
 class Tuner:
-    """RMSProp on KL, one batch a step. Momentum did worse: there are few steps, and the loss is nearly quadratic."""
+    """RMSProp on KL, one batch a step. It has no momentum, since there are few steps and the loss is nearly quadratic."""
 
     def __init__(
         self,

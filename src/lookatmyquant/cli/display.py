@@ -13,7 +13,7 @@ from ..api.results import Built, Imatrix, Ran, Written, with_error
 from ..api.summaries import Summarised, command_line
 from ..formats.inspection import Inspection, Total
 from ..planning import Plan, Profile
-from ..reporting.wording import one_line
+from ..reporting.wording import in_bytes, one_line
 
 LONGEST_VALUE = 80  # characters of a metadata value; --json has the rest
 
@@ -116,7 +116,7 @@ def _command(words: Sequence[str]) -> str:
 
 
 def _size(size: int) -> str:
-    return f"{size:,} bytes ({size / 1e6:,.1f} MB)"
+    return f"{size:,} bytes ({in_bytes(size)})"
 
 
 def _predicted(kl: float | None, guessed: bool) -> str:

@@ -1,8 +1,8 @@
-"""What tuning can change, and the float16 scales inside a ggml tensor's bytes, which multiply a whole block."""
+"""The float16 scales inside a ggml tensor's bytes, which multiply a whole block."""
 
 import numpy as np
 
-from ..planning.menus import BLOCKS, NATIVE_CODES
+from ..planning.menus import BLOCKS
 
 # Which 16-bit words of a block are its scale and offset. MXFP4's scale is a power of two, so it is not here.
 SCALE_WORDS = {
@@ -14,29 +14,6 @@ SCALE_WORDS = {
     "IQ1_M": (-4, -3, -2, -1),  # one float16, in the top four bits of each
 }
 NIBBLES = np.arange(0, 16, 4, dtype=np.uint16)
-
-
-def error_at(bits: float) -> float:
-    """Roughly how far values of this many bits are from the weights, over their size."""
-    return 2 * 2**-bits
-
-
-def is_tunable(kind: str) -> bool:
-    return kind in SCALE_WORDS or kind in NATIVE_CODES
-
-
-def bits_of(kind: str) -> float:
-    """For each weight."""
-    return NATIVE_CODES.get(kind) or 8 * BLOCKS[kind][1] / BLOCKS[kind][0]
-
-
-def relative_error(kind: str) -> float:
-    return error_at(bits_of(kind))
-
-
-def unrepaired(kind: str, repair: float) -> float:
-    """The share of a type's damage that is left once its scales are tuned. See `Settings.repair`."""
-    return 1 - repair * relative_error(kind) if is_tunable(kind) else 1
 
 
 def scaled(scales: np.ndarray) -> np.ndarray:

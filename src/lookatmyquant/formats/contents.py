@@ -13,9 +13,9 @@ import numpy as np
 from gguf import GGUF_DEFAULT_ALIGNMENT, Keys
 
 from ..errors import InputError
-from ..model.checkpoint import mtp_layers
+from ..model.checkpoint import HEAD, mtp_layers
 from ..model.equivalent import Equivalent
-from ..model.source import HEAD, Source
+from ..model.source import Source
 from ..planning.stock import left_alone
 from ..progress import say
 from . import mapping

@@ -17,7 +17,8 @@ import torch
 from gguf import Keys
 from torch import Tensor
 
-from ..model.source import HEAD, Source
+from ..model.checkpoint import HEAD
+from ..model.source import Source
 from ..model.stored import row_blocks
 from ..planning.stock import left_alone
 from ..progress import say, track

@@ -19,8 +19,8 @@ from ..model.source import Source
 from ..model.stored import FLOATS, Rows, Stored, Weight, indices, list_tensors, row_blocks
 from .mlx_codes import quantized
 
-# The families whose logits are tested against mlx-lm's. Any other must show by its values that it is laid out alike.
 SHIFTED = ("qwen3_5_text", "qwen3_5_moe_text")  # mlx-lm stores 1 + weight for their norms
+# The families whose logits are tested against mlx-lm's. Any other must show by its values that it is laid out alike.
 KNOWN = (
     *("llama", "mistral", "granite", "gpt2", "gpt_oss", "gemma3_text", "gemma4_text"),
     *("qwen2", "qwen3", "qwen3_moe", *SHIFTED),

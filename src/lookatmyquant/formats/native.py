@@ -15,9 +15,10 @@ from transformers import PreTrainedModel
 from ..codes.bounds import is_finite
 from ..errors import InputError
 from ..files import temporary_folder
+from ..model.checkpoint import HEAD
 from ..model.network import as_stored
 from ..model.shortcuts import Shortcut, add_shortcuts, install, is_shortcut
-from ..model.source import HEAD, Source, without_weights
+from ..model.source import Source, without_weights
 from ..model.stack import Stack, intercepted
 from ..model.stored import Rows, Stored, indices, list_tensors
 from ..model.trace import trace

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..grammar.rows import RUN
-from ..model.source import HEAD, Source
+from ..model.checkpoint import HEAD
+from ..model.source import Source
 from ..model.stack import ENTRY
 from ..model.trace import Stage, Trace
 from ..planning import Layout

@@ -11,9 +11,9 @@ import torch
 from gguf import GGML_QUANT_SIZES, Keys, TokenType
 
 from ..errors import InputError
-from ..model.checkpoint import mtp_layers
+from ..model.checkpoint import HEAD, mtp_layers
 from ..model.equivalent import REWRITABLE, possible_widths, resized
-from ..model.source import HEAD, Source
+from ..model.source import Source
 from ..model.stored import Rows, indices, row_blocks
 from . import mapping
 from .contents import REWRITES, Contents, gguf_contents

@@ -15,7 +15,7 @@ from ..files import beside, publish
 from ..progress import say
 from .header import Entry, Header, Metadata, aligned, pack_entry, pack_header, read_header
 
-MARKS = NUMBER, COUNT, TENSORS = (
+MARKS = _, COUNT, _ = (
     Keys.Split.LLM_KV_SPLIT_NO,
     Keys.Split.LLM_KV_SPLIT_COUNT,
     Keys.Split.LLM_KV_SPLIT_TENSORS_COUNT,

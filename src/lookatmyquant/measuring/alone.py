@@ -14,10 +14,10 @@ from ..effort import Settings
 from ..formats.pieces import Group, Piece
 from ..grammar.curvature import Curvature
 from ..machine.journal import Journal
+from ..model.checkpoint import HEAD
 from ..model.flow import Flow, distinct
 from ..model.products import expert_h, moments_for, moments_of, weighted_inputs
 from ..model.sites import Routing
-from ..model.source import HEAD
 from ..model.stack import ENTRY, Batch, Held, Stack
 from ..planning import Calibration
 from ..planning.menus import BAND

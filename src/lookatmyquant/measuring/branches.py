@@ -46,8 +46,7 @@ class Branches:
 
     def __init__(self, subject: Subject, windows: Tensor, journal: Journal) -> None:
         self._subject, self._source, self._journal = subject, subject.source, journal
-        self._map, self._stack = subject.machine.map, Stack(self._source.config, torch.float32, subject.machine.device)
-        self._stack.boxed = subject.stack.boxed
+        self._map, self._stack = subject.machine.map, subject.stack.plain(torch.float32)
         self._trunk, started = Flow("original", self._stack, journal, batched(windows)), time.monotonic()
         self._trunk.run(range(ENTRY, self._stack.head), self._source, self._map, keep=True)
         self._step_seconds = (time.monotonic() - started) / (self._stack.head + 1)

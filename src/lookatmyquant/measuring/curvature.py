@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..codes.rescaling import unrepaired
 from ..effort import Settings
 from ..formats.native_pieces import ranked
 from ..grammar.curvature import Curvature, with_lookup
@@ -27,6 +26,7 @@ from .caches import cache_damages
 from .menus import in_blocks, menu_of
 from .outputs import row_feedbacks
 from .pooling import pooled
+from .repair import left_by_repair
 from .subject import Subject
 from .tally import Tally, fitted, held_out
 from .trials import Damages, Menus, Trial, centred, lookup_damages, lookups_of, tried
@@ -35,7 +35,6 @@ from .usage import token_ranks, with_allowance
 RARE = 16  # times fewer held-out tokens than the busiest sampled expert has
 HEAD_ROWS = 8  # times the usual sample: a head has many rows, and very uneven ones, unless it is in buckets
 TEMPER = 0.6  # the power of a token's squared gradient that weighs it in building
-UNREPAIRED = 0.9  # the share of a layer matrix's damage that is left once later matrices have been refitted
 
 Reduce = Callable[[dict[str, Seen]], Any]
 
@@ -214,11 +213,6 @@ class Measurer:
             lookup=lookup,
             ranks={name: order.int().numpy() for name, order in ranks.items()},
         )
-
-
-def left_by_repair(program: str, settings: Settings) -> float:
-    """The share of a layer matrix's own damage that the cross term and tuning leave."""
-    return UNREPAIRED * unrepaired(program, settings.repair)
 
 
 def _backward(

@@ -16,8 +16,9 @@ from ..progress import say, track
 from ..text.calibration import Windows
 from .alone import Alone
 from .branches import Branches, Change
-from .curvature import Measurer, left_by_repair
+from .curvature import Measurer
 from .probe import PROBE, matrix_layers, predicted, probed_menus
+from .repair import left_by_repair
 from .subject import Subject
 from .trials import Damages, Menus
 from .usage import with_allowance

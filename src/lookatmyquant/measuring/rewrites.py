@@ -10,8 +10,8 @@ from torch.nn.functional import normalize
 
 from ..effort import Effort
 from ..errors import InputError
+from ..model.checkpoint import HEAD
 from ..model.equivalent import DOWN, OUTPUT, Equivalent, stage_widths
-from ..model.source import HEAD
 from ..planning import Budget, Pin, Rewrite, make_plan
 from ..progress import say, track
 from ..text.calibration import Windows

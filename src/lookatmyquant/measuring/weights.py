@@ -3,7 +3,7 @@
 import torch
 
 from ..effort import Settings
-from ..model.source import HEAD
+from ..model.checkpoint import HEAD
 from ..planning.menus import is_program
 from ..progress import track
 from .menus import in_blocks, menu_of

@@ -18,8 +18,9 @@ from torch.nn.functional import pad
 from ..codes.hadamard import mixed
 from ..errors import InputError
 from ..planning import Rewrite
+from .checkpoint import HEAD
 from .config import parameter_shapes, skeleton
-from .source import HEAD, Source
+from .source import Source
 from .stored import Rows, indices, row_blocks
 
 REWRITABLE = ("llama", "mistral", "qwen2", "qwen3")

@@ -25,13 +25,11 @@ from ..files import read_text
 from ..planning import Rewrite
 from ..progress import say
 from .checkpoint import HEAD, match_weights, mtp_layers
-from .config import Description, describe, model_class, skeleton
+from .config import Description, describe, model_class
 from .hub import CARD, OLD_VOCABULARY, PROCESSOR_TEMPLATE, SETTINGS, TOKENIZER, fetch_all_but_weights, weight_files
 from .loading import MAX_TEXT_BYTES, brief, quiet, read_json
 from .stored import Rows, Weight, row_blocks
 from .tokenizer import load_tokenizer
-
-__all__ = ["HEAD", "Source", "open_source", "skeleton", "without_weights"]
 
 
 @dataclass(eq=False)

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from ..errors import InputError
 from ..machine.resources import CPU
 from .attention import install_caches, use_fast_attention
-from .config import parameter_shapes
+from .checkpoint import HEAD
+from .config import parameter_shapes, skeleton
 from .shortcuts import add_shortcuts
 from .sites import Lookup, install_sites
-from .source import HEAD, skeleton
 
 ENTRY = -1  # the step before the first layer; the head is the step after the last
 BATCH_TOKENS = 1024  # enough for fast products, few enough that activations stay in cache
@@ -98,9 +98,9 @@ class Stack:
         """It travels to a worker as its config."""
         return _rebuilt, self._recipe, {"boxed": self.boxed}
 
-    def with_cache(self, cache: Mapping[str, str]) -> "Stack":
-        """The same model, with these types in place of any that it has."""
-        other = Stack(pickle.loads(self._recipe[0]), *self._recipe[1:-1], cache)
+    def plain(self, dtype: torch.dtype) -> "Stack":
+        """The same model in another type, with an exact cache."""
+        other = Stack(pickle.loads(self._recipe[0]), dtype, *self._recipe[2:-1])
         other.boxed = self.boxed
         return other
 

@@ -43,3 +43,8 @@ def decode_ops(kind: str) -> int:
     """The operations that decoding one weight is assumed to take."""
     searched = kind in TRELLISES or kind in _GRIDS or any(word in kind.lower() for word in ("trellis", "qtip", "quip"))
     return 1 if kind in FLOATS else 3 if searched else 2
+
+
+def bits_of(kind: str) -> float:
+    """For each weight."""
+    return NATIVE_CODES.get(kind) or 8 * BLOCKS[kind][1] / BLOCKS[kind][0]

@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import Field
 
 from .layout import Layout
-from .menus import BLOCKS, NATIVE_CACHES, NATIVE_CODES, TRELLISES
+from .menus import NATIVE_CACHES, NATIVE_CODES, TRELLISES, bits_of
 from .prior_places import HEAD, KNOTS, LOOKUP, TIED, Part, Place, Reader, places
 from .profile import Profile
 from .stored import Stored, load
@@ -117,7 +117,7 @@ def usual_error(kind: str) -> float:
         return 0
     if bits := NATIVE_CODES.get(kind) or NATIVE_CACHES.get(kind):
         return (1.15 if kind in TRELLISES else 2.4) * 4.0**-bits
-    return 3e-6 if kind == "BF16" else 3.8 * 4 ** (-8 * BLOCKS[kind][1] / BLOCKS[kind][0])
+    return 3e-6 if kind == "BF16" else 3.8 * 4 ** -bits_of(kind)
 
 
 def part_shares(found: Mapping[str, Place], rank_power: float) -> dict[str, float]:

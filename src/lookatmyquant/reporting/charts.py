@@ -17,9 +17,9 @@ from matplotlib.ticker import LogLocator, MaxNLocator
 from matplotlib.transforms import Bbox
 
 from ..planning.caches import Cache
-from .comparison import NOTHING, Comparison, File
+from .comparison import Comparison, File
 from .kinds import Kinds, Part, Sensitivity, Spending, layers_of
-from .wording import in_bytes, rounded, unit
+from .wording import NOTHING, in_bytes, rounded, unit
 
 # Okabe and Ito's blue and orange, which people with any kind of colour blindness can tell apart.
 BLUE, ORANGE, INK, GREY, FAINT = "#0072b2", "#e69f00", "#1b2430", "#5b6675", "#e3e7ec"

@@ -13,11 +13,11 @@ from ..planning import GGUF_MENU, RECIPES, Layout, Plan, Profile, Tensor, stock_
 from ..planning.layout import padded
 from ..planning.menus import EXACT_CACHE, is_program
 from ..planning.solver import least_damage, total
+from .wording import NOTHING
 
 UNIFORM = "uniform"
 SIZES = 12  # along the curve
 STEPS = 2_000  # of the solver, at each of them
-NOTHING = 1e-12  # damage below this is the rounding of a float type
 
 
 class File(NamedTuple):
@@ -61,9 +61,8 @@ def bits(tensor: Tensor, kind: str) -> float:
 
 def compare(plan: Plan, profile: Profile) -> Comparison:
     layout, damages = profile.layout, profile.damages
-    types = plan.model_copy(update={"max_bytes": None, "memory": {}}).types_for(
-        layout
-    )  # an edit may have passed the ceiling
+    unlimited = plan.model_copy(update={"max_bytes": None, "memory": {}})  # an edit may have passed the ceiling
+    types = unlimited.types_for(layout)
     for name, kind in types.items():
         if kind not in damages[name]:
             raise InputError(

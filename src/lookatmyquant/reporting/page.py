@@ -8,9 +8,10 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ..planning.menus import EXACT_CACHE
 from . import charts, wording
-from .comparison import NOTHING, UNIFORM, Comparison, best_by_size, bits, uniform
+from .comparison import UNIFORM, Comparison, best_by_size, bits, uniform
 from .kinds import by_kind, layers_of, parts, sensitivity, spending
 from .trades import totals, trades
+from .wording import NOTHING
 
 NEIGHBOURS = 7  # stock layouts in the table beside the curve
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .comparison import NOTHING
+NOTHING = 1e-12  # damage below this is the rounding of a float type
 
 
 def unit(size: float) -> tuple[int, str]:

@@ -1,4 +1,4 @@
-"""The one scorer: every file's weights go into the same float32 model, a layer at a time, beside the original's."""
+"""The scorer: every file's weights go into the same float32 model, a layer at a time, beside the original's."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
