@@ -19,7 +19,7 @@ import torch
 
 import lookatmyquant
 from lookatmyquant import progress
-from lookatmyquant.api.stock_files import llama_quantize
+from lookatmyquant.api.publishing.stock import llama_quantize
 from lookatmyquant.files import replacing
 from lookatmyquant.formats.read import read_weights
 from lookatmyquant.machine.resources import open_machine

@@ -15,8 +15,8 @@ from lookatmyquant.machine.resources import Machine
 from lookatmyquant.measuring.subject import Subject
 from lookatmyquant.model.source import open_source
 from lookatmyquant.planning import stock_types
-from lookatmyquant.planning.footprint import Footprint
-from lookatmyquant.planning.serving import Serving
+from lookatmyquant.planning.memory.footprint import Footprint
+from lookatmyquant.planning.memory.serving import Serving
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.families import WRITTEN, save_family

@@ -17,7 +17,7 @@ import numpy as np
 from gguf import GGMLQuantizationType
 
 from lookatmyquant.formats.header import Entry, aligned, pack_header
-from lookatmyquant.formats.native_header import FORMAT, KEY
+from lookatmyquant.formats.native.header import FORMAT, KEY
 
 TOKENS, MERGES = 262_144, 514_906  # as Gemma 4 has
 RUNS = 3

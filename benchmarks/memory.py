@@ -18,8 +18,8 @@ import psutil
 import torch
 from safetensors.torch import load_file, save_file
 
-from lookatmyquant.api.needs import compiling_needs
 from lookatmyquant.effort import SETTINGS, Effort
+from lookatmyquant.estimating.needs import compiling_needs
 from lookatmyquant.machine.resources import Machine
 from lookatmyquant.measuring.subject import Subject
 from lookatmyquant.model.source import without_weights

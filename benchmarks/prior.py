@@ -13,8 +13,8 @@ from pathlib import Path
 
 import lookatmyquant
 from lookatmyquant.planning import Profile, load_profile, stock_types
-from lookatmyquant.planning.prior import Prior
-from lookatmyquant.planning.prior_fit import fit_prior
+from lookatmyquant.planning.priors.fit import fit_prior
+from lookatmyquant.planning.priors.prior import Prior
 
 LAYOUTS = ("stock", "prior", "measured")
 

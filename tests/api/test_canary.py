@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from lookatmyquant.api.canary import Scored, judged
+from lookatmyquant.api.publishing.canary import Scored, judged
 from lookatmyquant.score.values import Score
 
 SCORE = Score(windows=16, kl=0, kl_error=0, kl_99=0, perplexity=1, original_perplexity=1, top1=1)

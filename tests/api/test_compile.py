@@ -14,7 +14,7 @@ from lookatmyquant.building import files
 from lookatmyquant.building.layers import Builder
 from lookatmyquant.formats.write import write_gguf
 from lookatmyquant.model.source import open_source
-from lookatmyquant.planning.stock import RECIPES
+from lookatmyquant.planning.recipes.stock import RECIPES
 
 
 def types_in(path):

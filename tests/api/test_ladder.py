@@ -16,7 +16,7 @@ from support.tiny import TEXT, save_model
 
 import lookatmyquant
 from lookatmyquant import InputError, progress
-from lookatmyquant.api import canary, publishing
+from lookatmyquant.api.publishing import canary, job
 from lookatmyquant.cli import main
 from lookatmyquant.effort import SETTINGS, Effort
 from lookatmyquant.files import _machine
@@ -195,7 +195,7 @@ def test_widths_leave_rungs_out_and_a_failing_llama_quantize_is_announced(option
 def test_a_rung_that_is_no_closer_than_a_smaller_one_is_left_out(made):
     first, second, third, *_ = made.rungs
     level, twin = second.model_copy(update={"kl": first.kl}), third.model_copy(update={"name": "twin", "kl": 0.0})
-    kept, reasons = publishing.descending([third, twin, level, first])
+    kept, reasons = job.descending([third, twin, level, first])
     assert kept == [first, twin] and reasons.keys() == {second.name, third.name} and first.name in reasons[second.name]
 
 
@@ -213,7 +213,7 @@ def test_the_users_files_are_not_replaced(name, folder, model, monkeypatch):
 def test_disk_is_checked_for_all_rungs_before_any_weight_is_read(model, tmp_path, monkeypatch):
     usage = shutil.disk_usage(tmp_path)._replace(free=4 * (model / "model.safetensors").stat().st_size)
     monkeypatch.setattr(resources.shutil, "disk_usage", lambda _: usage)
-    monkeypatch.setattr(publishing, "text_of", None)
+    monkeypatch.setattr(job, "text_of", None)
     monkeypatch.setattr(Stored, "read", None)
     with pytest.raises(InputError, match="on the disk"):
         lookatmyquant.ladder(model, tmp_path / "files", calibration="none", windows=2)

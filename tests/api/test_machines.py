@@ -16,8 +16,8 @@ from lookatmyquant.machine.resources import Machine
 from lookatmyquant.measuring.subject import Subject
 from lookatmyquant.model.source import open_source
 from lookatmyquant.planning import stock_types
-from lookatmyquant.planning.footprint import Footprint
-from lookatmyquant.planning.serving import Serving
+from lookatmyquant.planning.memory.footprint import Footprint
+from lookatmyquant.planning.memory.serving import Serving
 from lookatmyquant.planning.targets import read_target
 
 # What llama-server reported in MiB, on the GPU and the host, through Vulkan on Mesa's software device. CI has none.

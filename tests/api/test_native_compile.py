@@ -9,8 +9,8 @@ from support.tiny import TEXT, save_model
 import lookatmyquant
 from lookatmyquant import InputError
 from lookatmyquant.effort import SETTINGS, Effort
-from lookatmyquant.formats.native import contents
-from lookatmyquant.formats.native_pieces import bucket_sizes
+from lookatmyquant.formats.native.pieces import bucket_sizes
+from lookatmyquant.formats.native.read import contents
 from lookatmyquant.planning.limits import price_of
 from lookatmyquant.planning.targets import TARGETS
 

@@ -15,7 +15,7 @@ from lookatmyquant.cli import main
 from lookatmyquant.errors import InputError
 from lookatmyquant.formats.split import split_file
 from lookatmyquant.planning import GGUF_MENU, Rewrite, load_plan
-from lookatmyquant.planning.overrides import overrides_text
+from lookatmyquant.planning.recipes.overrides import overrides_text
 
 QUICK = [kind for kind in GGUF_MENU if not kind.startswith("IQ")]  # llama.cpp takes seconds over the others
 

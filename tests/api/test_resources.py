@@ -17,8 +17,8 @@ from support.gpu import PretendGpu
 
 import lookatmyquant
 from lookatmyquant import InputError, progress
-from lookatmyquant.api.needs import Needs, compiling_needs
 from lookatmyquant.effort import SETTINGS, Effort
+from lookatmyquant.estimating.needs import Needs, compiling_needs
 from lookatmyquant.machine import resources
 from lookatmyquant.machine.journal import Journal
 from lookatmyquant.measuring.subject import Subject

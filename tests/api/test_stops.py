@@ -20,9 +20,9 @@ from support.tiny import TEXT, save_model
 import lookatmyquant
 from lookatmyquant import InputError, progress
 from lookatmyquant.api.inspecting import MENU_NAMES
-from lookatmyquant.api.needs import Needs
 from lookatmyquant.cli import main
 from lookatmyquant.effort import SETTINGS, Effort
+from lookatmyquant.estimating.needs import Needs
 from lookatmyquant.grammar.encode import encode
 from lookatmyquant.machine.journal import Journal
 from lookatmyquant.planning.menus import NATIVE_MENU

@@ -9,8 +9,8 @@ from torch.overrides import TorchFunctionMode
 
 import lookatmyquant
 from lookatmyquant import InputError
-from lookatmyquant.api.program_needs import running_needs
 from lookatmyquant.building.program import Job
+from lookatmyquant.estimating.programs import running_needs
 from lookatmyquant.grammar.text import parse
 from lookatmyquant.machine import resources
 from lookatmyquant.model.source import open_source

@@ -127,7 +127,7 @@ def test_tuning_that_does_harm_is_undone(plan, untuned, tmp_path, monkeypatch):
 
 def test_a_model_that_does_not_fit_is_not_tuned_and_says_so(plan, untuned, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(tuning, "tuning_bytes", lambda _: (2 * 10**9, 10**9))
-    monkeypatch.setattr("lookatmyquant.api.needs.tuning_bytes", tuning.tuning_bytes)
+    monkeypatch.setattr("lookatmyquant.estimating.needs.tuning_bytes", tuning.tuning_bytes)
     with progress.shown():
         lookatmyquant.build(plan, tmp_path / "a.gguf", max_memory="2GB", device="cpu")
     said = capsys.readouterr().err

@@ -14,8 +14,8 @@ from support.tiny import TEXT, save_model
 
 from lookatmyquant import progress
 from lookatmyquant.errors import InputError
+from lookatmyquant.formats.bases.mapping import KEY
 from lookatmyquant.formats.contents import gguf_contents
-from lookatmyquant.formats.mapping import KEY
 from lookatmyquant.formats.read import read_weights
 from lookatmyquant.formats.write import convert, gguf_layout, write_gguf
 from lookatmyquant.model.checkpoint import HEAD

@@ -21,9 +21,9 @@ from lookatmyquant import InputError
 from lookatmyquant.codes.packing import BitFields
 from lookatmyquant.formats.header import MAX_STRING_BYTES, Entry, aligned, pack_header, read_header
 from lookatmyquant.formats.mlx import read_mlx
-from lookatmyquant.formats.native import contents
-from lookatmyquant.formats.native_decode import bytes_of, code_of
-from lookatmyquant.formats.native_header import StoredParameter, entry
+from lookatmyquant.formats.native.decode import bytes_of, code_of
+from lookatmyquant.formats.native.header import StoredParameter, entry
+from lookatmyquant.formats.native.read import contents
 from lookatmyquant.formats.read import read_weights
 from lookatmyquant.grammar.text import parse
 from lookatmyquant.model.source import open_source

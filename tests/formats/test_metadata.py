@@ -11,7 +11,7 @@ from support.tiny import CHAT_TEMPLATE, edit_json, save_model
 import lookatmyquant
 from lookatmyquant import InputError
 from lookatmyquant.formats.header import read_header
-from lookatmyquant.formats.native import contents
+from lookatmyquant.formats.native.read import contents
 
 SMALL = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
 

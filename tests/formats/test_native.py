@@ -16,10 +16,10 @@ from transformers import LlamaForCausalLM
 import lookatmyquant
 from lookatmyquant.api.candidates import open_candidate
 from lookatmyquant.errors import InputError
-from lookatmyquant.formats import native
-from lookatmyquant.formats.native import BLANK
-from lookatmyquant.formats.native_header import KEY, inspect_native
-from lookatmyquant.formats.native_write import NativeFile
+from lookatmyquant.formats.native import read as native
+from lookatmyquant.formats.native.header import KEY, inspect_native
+from lookatmyquant.formats.native.read import BLANK
+from lookatmyquant.formats.native.write import NativeFile
 from lookatmyquant.machine.resources import CPU
 from lookatmyquant.model.checkpoint import HEAD
 from lookatmyquant.model.network import holding
@@ -130,7 +130,7 @@ def test_the_tokenizer_comes_with_it(source, files, tmp_path):
 
 
 def test_inspecting_does_not_import_torch(files):
-    code = "import sys, pathlib, lookatmyquant.formats.native_header as h; h.inspect_native(pathlib.Path(sys.argv[1]))"
+    code = "import sys, pathlib, lookatmyquant.formats.native.header as h; h.inspect_native(pathlib.Path(sys.argv[1]))"
     command = [sys.executable, "-c", f"{code}; sys.exit('torch' in sys.modules)", files["rtn"]]
     assert subprocess.run(command).returncode == 0
 

@@ -7,9 +7,10 @@ from types import SimpleNamespace
 import pytest
 
 from lookatmyquant import InputError
-from lookatmyquant.planning import Budget, Tensor, check_feasible, hardware, load_plan, make_plan, parse_pins
+from lookatmyquant.planning import Budget, Tensor, check_feasible, load_plan, make_plan, parse_pins
 from lookatmyquant.planning.caches import Cache
-from lookatmyquant.planning.serving import Serving
+from lookatmyquant.planning.memory import hardware
+from lookatmyquant.planning.memory.serving import Serving
 
 MIB, GIB, LAYERS = 2**20, 2**30, 3
 

@@ -13,7 +13,7 @@ import lookatmyquant
 from lookatmyquant import InputError
 from lookatmyquant.planning import Budget, load_plan, load_profile, make_plan
 from lookatmyquant.planning.caches import Cache
-from lookatmyquant.planning.prior import SHIPPED
+from lookatmyquant.planning.priors.prior import SHIPPED
 from lookatmyquant.reporting.comparison import compare
 
 FIXTURES = Path(__file__).parent / "fixtures"

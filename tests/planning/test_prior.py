@@ -13,9 +13,9 @@ from lookatmyquant.errors import InputError
 from lookatmyquant.planning import Tensor, fitting_types, load_plan, stock_types
 from lookatmyquant.planning.caches import Cache
 from lookatmyquant.planning.layout import Coding
-from lookatmyquant.planning.prior import SHIPPED, load_prior
-from lookatmyquant.planning.prior_fit import fit_prior
-from lookatmyquant.planning.shapes import shape_key
+from lookatmyquant.planning.priors.fit import fit_prior
+from lookatmyquant.planning.priors.prior import SHIPPED, load_prior
+from lookatmyquant.planning.priors.reuse import shape_key
 
 COSTS = {"attn_q": 1, "attn_k": 8, "attn_v": 30, "attn_output": 2, "ffn_gate": 1, "ffn_up": 4, "ffn_down": 12}
 

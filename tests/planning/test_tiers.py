@@ -2,7 +2,7 @@ import pytest
 
 from lookatmyquant import InputError
 from lookatmyquant.planning import Budget, Tensor, check_feasible, make_plan, parse_pins, stock_bytes
-from lookatmyquant.planning.tiers import TIERS, tier_bytes
+from lookatmyquant.planning.recipes.tiers import TIERS, tier_bytes
 
 NAMED = {"IQ2_M": "IQ2_S", "IQ3_XS": "IQ3_XXS", "IQ3_M": "IQ3_S"}
 SHARES = {"_S": 0.9, "_M": 0.7, "_L": 0.5}

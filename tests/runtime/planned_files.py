@@ -5,9 +5,9 @@ from pathlib import Path
 
 import torch
 
-from lookatmyquant.formats.native import stored_shape
-from lookatmyquant.formats.native_pieces import bucket_sizes
-from lookatmyquant.formats.native_write import NativeFile, part_of
+from lookatmyquant.formats.native.pieces import bucket_sizes
+from lookatmyquant.formats.native.read import stored_shape
+from lookatmyquant.formats.native.write import NativeFile, part_of
 from lookatmyquant.formats.pieces import BLOCK_WEIGHTS
 from lookatmyquant.grammar.nodes import IN, Link, Product, node_of
 from lookatmyquant.grammar.types import computed_trellis, floats, gaussian, hadamard

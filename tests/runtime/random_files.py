@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from lookatmyquant.codes.packing import packed_size
-from lookatmyquant.formats.native import stored_shape
-from lookatmyquant.formats.native_write import NativeFile
+from lookatmyquant.formats.native.read import stored_shape
+from lookatmyquant.formats.native.write import NativeFile
 from lookatmyquant.grammar.nodes import IN, OUT, Link, Node, Product, node_of
 from lookatmyquant.grammar.types import floats, hadamard
 from lookatmyquant.grammar.word import Word

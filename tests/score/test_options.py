@@ -14,9 +14,9 @@ import lookatmyquant
 from lookatmyquant import InputError
 from lookatmyquant.api.candidates import as_places, open_candidate
 from lookatmyquant.codes.cache import rounded
-from lookatmyquant.formats import native
+from lookatmyquant.formats.native import read as native
+from lookatmyquant.formats.repositories import fetch
 from lookatmyquant.machine.resources import Machine
-from lookatmyquant.model.repositories import fetch
 from lookatmyquant.model.source import open_source
 from lookatmyquant.text import choice
 from lookatmyquant.text.scoring import scoring_windows

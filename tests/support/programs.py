@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import lookatmyquant
-from lookatmyquant.formats.native import contents, stack_of
+from lookatmyquant.formats.native.read import contents, stack_of
 
 REFERENCE = Path(__file__).parents[1] / "reference"
 

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 from ..effort import Effort
 from ..errors import InputError
 from ..files import check_writable
-from ..formats.base import open_base
+from ..formats.bases.base import open_base
 from ..formats.split import existing_parts, part_paths
 from ..planning import Pin, Profile, load_profile
 from ..planning.budget import parse_size
 from ..planning.menus import is_program, known_type
-from ..planning.prior import SHIPPED, Prior, load_prior
+from ..planning.priors.prior import SHIPPED, Prior, load_prior
 from ..planning.targets import target_file
 
 PathLike = str | os.PathLike[str]

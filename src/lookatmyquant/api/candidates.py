@@ -9,9 +9,9 @@ import torch
 
 from ..errors import InputError
 from ..formats.mlx import MlxWeights, read_mlx
-from ..formats.native import NativeWeights, check_vocabulary, contents, stack_of
+from ..formats.native.read import NativeWeights, check_vocabulary, contents, stack_of
 from ..formats.read import FileWeights, read_weights
-from ..model.repositories import NAME, Remote, as_remote, fetch
+from ..formats.repositories import NAME, Remote, as_remote, fetch
 from ..model.source import Source
 from ..model.stack import Stack
 from ..model.trace import trace

@@ -8,12 +8,12 @@ from pydantic import BaseModel
 
 from ..errors import InputError
 from ..formats.inspection import Inspection, inspect_gguf
-from ..formats.native_header import inspect_native
+from ..formats.native.header import inspect_native
 from ..planning import Layout, Plan, load_plan
 from ..planning.caches import by_reader
 from ..planning.menus import BAND, EXACT_CACHE, FLOATS, NATIVE_CODES, TRELLISES, is_program, known_type
-from ..planning.overrides import all_types
-from ..planning.stock import left_alone
+from ..planning.recipes.overrides import all_types
+from ..planning.recipes.stock import left_alone
 from .arguments import PathLike, as_path, is_native
 
 # A native file names each type as the grammar does.

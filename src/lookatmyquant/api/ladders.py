@@ -7,7 +7,7 @@ from typing import NamedTuple
 from pydantic import BaseModel
 
 from ..errors import InputError
-from ..planning.tiers import TIERS, known_tier
+from ..planning.recipes.tiers import TIERS, known_tier
 from ..reporting.ladder import Rung, Verdict
 from .arguments import (
     MAX_WINDOWS,
@@ -24,7 +24,7 @@ from .arguments import (
     method_inputs,
 )
 from .devices import or_on_the_cpu
-from .folders import Folder
+from .publishing.folders import Folder
 from .summaries import Grid
 
 FEWEST_WINDOWS = 2  # the canary's noise is found across windows
@@ -114,9 +114,9 @@ def ladder(
     if (path := as_path(output)).resolve() == as_path(model).resolve():
         raise InputError(f"{path} is the model's own folder, and the card would stand in for its own. Name another.")
     with Folder(path, [*inputs, *method_inputs(method), *texts]) as folder:
-        from . import publishing
+        from .publishing import job
 
-        return publishing.ladder(model, Order(folder, names, base, limit, method, texts, count), resources)
+        return job.ladder(model, Order(folder, names, base, limit, method, texts, count), resources)
 
 
 def as_rungs(value: str | Iterable[str] | None) -> list[str]:

@@ -9,11 +9,11 @@ from typing import Unpack
 from ..errors import InputError
 from ..files import replacing
 from ..planning import Budget, Layout, Pin, Plan, Profile, load_profile, parse_pins
-from ..planning import overrides as quantize
 from ..planning.budget import BudgetOptions
 from ..planning.pins import pinned_types
-from ..planning.prior import load_prior
-from ..planning.stock import file_type
+from ..planning.priors.prior import load_prior
+from ..planning.recipes import overrides as quantize
+from ..planning.recipes.stock import file_type
 from ..planning.values import Value
 from ..progress import say
 from .arguments import PathLike, Pins, as_output, as_path, as_prior, as_size, budget_files, prior_path

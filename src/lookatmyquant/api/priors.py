@@ -8,8 +8,8 @@ from pydantic import BaseModel
 
 from ..errors import InputError
 from ..planning import Layout, Profile, load_profile
-from ..planning.prior import Prior
-from ..planning.prior_fit import fit_prior
+from ..planning.priors.fit import fit_prior
+from ..planning.priors.prior import Prior
 from ..progress import say
 from .arguments import PathLike, as_output, as_path
 from .summaries import Grid

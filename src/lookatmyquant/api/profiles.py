@@ -8,6 +8,7 @@ from functools import partial
 import torch
 
 from ..effort import SETTINGS
+from ..estimating.needs import Needs, compiling_needs
 from ..machine.resources import open_machine
 from ..measuring.prior import prior_profile, reused_profile
 from ..measuring.profile import measure_profile
@@ -15,14 +16,14 @@ from ..measuring.rewrites import best_rewrite
 from ..measuring.subject import Subject
 from ..model.source import Source
 from ..planning import Budget, Pin, Profile
-from ..planning.prior import Prior
-from ..planning.shapes import VERSION, check_serves
+from ..planning.priors.prior import Prior
+from ..planning.priors.reuse import check_serves
+from ..planning.stored import VERSION
 from ..progress import warn
 from ..text.calibration import Windows
 from ..text.choice import calibration_text
 from ..text.writing import windows_at_once
 from .arguments import Menu, Method, Output, Resources
-from .needs import Needs, compiling_needs
 from .priors import announced, check_guessable
 
 

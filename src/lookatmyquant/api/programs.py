@@ -5,8 +5,9 @@ from torch import Tensor
 
 from ..building.program import Job
 from ..effort import SETTINGS
-from ..formats.native_header import inspect_native
-from ..formats.native_write import check_storable
+from ..estimating.programs import running_needs
+from ..formats.native.header import inspect_native
+from ..formats.native.write import check_storable
 from ..grammar.encode import needs_data
 from ..grammar.text import parse
 from ..grammar.word import Word
@@ -22,7 +23,6 @@ from .arguments import (
     as_seed,
     calibration_files,
 )
-from .program_needs import running_needs
 from .results import Ran
 
 

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from ..formats.native import NativeWeights
+from ..estimating.needs import scoring_needs
+from ..formats.native.read import NativeWeights
 from ..machine.resources import Machine, open_machine
 from ..model.source import Source, open_source
 from ..model.stack import Stack
@@ -19,7 +20,6 @@ from ..text.tokens import window_length
 from .arguments import MAX_WINDOWS, PathLike, Paths, as_base, as_count, as_paths, as_resources, as_seed
 from .candidates import Candidate, as_places, as_sides, cache_types, open_candidate
 from .devices import or_on_the_cpu
-from .needs import scoring_needs
 from .results import Evaluation, FileScore
 from .tasks import as_questions, exam_of
 

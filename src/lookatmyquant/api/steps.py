@@ -12,11 +12,12 @@ from ..building.files import building_file
 from ..building.search import searched
 from ..effort import SETTINGS, Effort
 from ..errors import InputError
+from ..estimating.needs import Needs, compiling_needs, scoring_needs
 from ..files import beside, publish, replacing
 from ..formats import write
-from ..formats.base import base_fingerprint
+from ..formats.bases.base import base_fingerprint
 from ..formats.inspection import inspect_gguf
-from ..formats.native_header import inspect_native
+from ..formats.native.header import inspect_native
 from ..formats.split import split_file
 from ..machine.resources import PROGRAM_BYTES, Machine
 from ..measuring.importance import write_imatrix
@@ -33,7 +34,6 @@ from ..text.choice import calibration_text
 from ..text.scoring import WINDOW, whole_windows
 from ..text.tokens import window_length
 from .arguments import Menu, Method, Output, PathLike, Resources, is_native
-from .needs import Needs, compiling_needs, scoring_needs
 from .parts import check_parts, plan_parts, with_parts, within_parts
 from .profiles import checked, opened, profile_of, text_of
 from .results import Built, Imatrix, Written

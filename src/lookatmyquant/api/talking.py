@@ -10,7 +10,7 @@ from jinja2 import TemplateError
 from transformers import PreTrainedModel
 
 from ..errors import InputError
-from ..formats.native import NativeWeights, contents
+from ..formats.native.read import NativeWeights, contents
 from ..machine.resources import CPU, open_machine
 from ..progress import warn
 from ..runtime.context import Context

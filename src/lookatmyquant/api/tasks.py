@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from ..errors import InputError
+from ..estimating.needs import ENCODING_BYTES
 from ..machine.heap import release_memory
 from ..machine.resources import PROGRAM_BYTES, Machine, gigabytes
 from ..model.checkpoint import HEAD
@@ -24,7 +25,6 @@ from ..score.values import TaskScore
 from ..text.writing import CACHE_BYTES
 from .arguments import PathLike, Paths, as_count, as_path
 from .candidates import Candidate, as_list
-from .needs import ENCODING_BYTES
 
 MAX_LIMIT = 10**6
 LM_EVAL_BYTES = 200 * 2**20  # its libraries

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from ..formats.native_write import NativeFile
+from ..formats.native.write import NativeFile
 from ..grammar.control import check_names
 from ..grammar.encode import checked, needs_data, unclipped
 from ..grammar.network import Network

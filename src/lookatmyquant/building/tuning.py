@@ -17,7 +17,7 @@ from ..measuring.subject import Subject
 from ..model.flow import Flow
 from ..model.stack import BATCH_TOKENS, ENTRY, FEWEST_LOGIT_TOKENS, Batch, batched
 from ..planning import Calibration
-from ..progress import say, track
+from ..progress import say, track, warn
 from ..score.values import Score
 from ..text.tokens import mixed
 from .adjustable import Adjustable, Changes, adjustable_pieces
@@ -43,7 +43,7 @@ def tune(
     if mean_error(subject, types) < settings.least_tuned:
         return None
     if not (home := tuning_home(subject)):
-        say(f"The file is not tuned, as that needs {gigabytes(sum(tuning_bytes(subject)))} of memory.")
+        warn(f"The file is not tuned, as that needs {gigabytes(sum(tuning_bytes(subject)))} of memory.")
         return None
     best = check()
     kinds = [list(torch.from_numpy(windows)) for windows in (calibration.extra, calibration.fit) if windows is not None]
@@ -89,7 +89,7 @@ def tuning_bytes(subject: Subject) -> tuple[int, int]:
 
 
 class Tuner:
-    """RMSProp on KL, one batch a step. It has no momentum, since there are few steps and the loss is nearly quadratic."""
+    """RMSProp on KL, one batch a step. It has no momentum: there are few steps, and the loss is nearly quadratic."""
 
     def __init__(
         self,

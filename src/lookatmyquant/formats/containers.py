@@ -17,8 +17,8 @@ from ..model.stack import Weights
 from ..planning import Plan
 from ..planning.caches import by_reader
 from ..planning.menus import is_program
-from .native import contents
-from .native_write import NativeFile, kept_format, part_of
+from .native.read import contents
+from .native.write import NativeFile, kept_format, part_of
 from .pieces import Piece, Pieces
 from .read import read_weights
 from .scales import GgufScales, NativeScales, Scales

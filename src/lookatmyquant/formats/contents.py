@@ -16,14 +16,14 @@ from ..errors import InputError
 from ..model.checkpoint import HEAD, mtp_layers
 from ..model.equivalent import Equivalent
 from ..model.source import Source
-from ..planning.stock import left_alone
-from ..progress import say
-from . import mapping
-from .base import MAKE, open_base
+from ..planning.recipes.stock import left_alone
+from ..progress import say, warn
+from .bases import mapping
+from .bases.base import MAKE, open_base
+from .bases.matching import layer_of, match
 from .families import FAMILIES
 from .families.family import Family
 from .header import Metadata
-from .matching import layer_of, match
 from .mtp import mtp_names
 from .slot import EMBEDDING, FUSED, Slot, halves, listed, safe_type
 from .split import Gguf
@@ -113,7 +113,7 @@ def _of_base(base: Gguf, source: Source) -> Contents:
     contents = Contents(base.metadata, tuple(slots), {}, frozenset(), base, copied, packed)
     with suppress(InputError):  # with a base, `convert` needs no tokenizer
         if stale := " and ".join(_stale(contents, source)):
-            say(f"The base differs from {source.name} in its {stale}, and the file will have the base's. {MAKE}")
+            warn(f"The base differs from {source.name} in its {stale}, and the file will have the base's. {MAKE}")
     return contents
 
 

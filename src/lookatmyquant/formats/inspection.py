@@ -1,4 +1,4 @@
-"""What is stored where in a file. `native_header` fills in the same values for a native one."""
+"""What is stored where in a file. `native.header` fills in the same values for a native one."""
 
 import math
 from collections.abc import Mapping, Sequence

@@ -14,10 +14,10 @@ from ..files import read_text
 from ..model.checkpoint import BUFFERS, HEAD
 from ..model.config import skeleton
 from ..model.loading import MAX_TEXT_BYTES, brief, read_json
-from ..model.repositories import MLX_WEIGHTS, is_mlx
 from ..model.source import Source
 from ..model.stored import FLOATS, Rows, Stored, Weight, indices, list_tensors, row_blocks
 from .mlx_codes import quantized
+from .repositories import MLX_WEIGHTS, is_mlx
 
 SHIFTED = ("qwen3_5_text", "qwen3_5_moe_text")  # mlx-lm stores 1 + weight for their norms
 # The families whose logits are tested against mlx-lm's. Any other must show by its values that it is laid out alike.

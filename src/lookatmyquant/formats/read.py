@@ -15,7 +15,7 @@ from ..model.checkpoint import HEAD, mtp_layers
 from ..model.equivalent import REWRITABLE, possible_widths, resized
 from ..model.source import Source
 from ..model.stored import Rows, indices, row_blocks
-from . import mapping
+from .bases import mapping
 from .contents import REWRITES, Contents, gguf_contents
 from .slot import EMBEDDING, FUSED, HALVES, OUTPUT, Slot, halves
 from .split import Gguf, open_gguf

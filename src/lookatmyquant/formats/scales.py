@@ -15,10 +15,10 @@ from ..model.source import Source
 from ..model.stack import Weights
 from ..planning.menus import BLOCKS
 from .contents import gguf_contents
-from .native import checksum, contents
-from .native_decode import bytes_of, row_places
-from .native_header import entry, opened
-from .native_write import header
+from .native.decode import bytes_of, row_places
+from .native.header import entry, opened
+from .native.read import checksum, contents
+from .native.write import header
 from .pieces import Piece
 from .read import read_weights
 

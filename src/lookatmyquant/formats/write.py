@@ -16,8 +16,9 @@ from ..codes.bounds import FLOAT16, largest
 from ..errors import InputError
 from ..model.source import Source
 from ..model.stored import FLOATS, row_blocks
-from ..planning import Layout, Tensor, stock
-from ..progress import say, track
+from ..planning import Layout, Tensor
+from ..planning.recipes import stock
+from ..progress import say, track, warn
 from .contents import Contents, gguf_contents, written_metadata
 from .header import Entry, aligned, pack_header
 from .slot import Slot, listed
@@ -157,7 +158,7 @@ def _converted_type(source: Source, slot: Slot) -> str:
         return "F16"
     if not (size := max(map(largest, _values(source, slot)))) or FLOAT16.tiny <= size <= FLOAT16.max:
         return "F16"
-    say(f"{slot.parameter} has values too {'large' if size > 1 else 'small'} for F16, so it stays in F32.")
+    warn(f"{slot.parameter} has values too {'large' if size > 1 else 'small'} for F16, so it stays in F32.")
     return "F32"
 
 

@@ -12,7 +12,7 @@ import psutil
 import torch
 
 from ..errors import InputError, SmallGpuError
-from ..planning.hardware import container_limits
+from ..planning.memory.hardware import container_limits
 from .cluster import ray_map
 from .workers import Item, Map, ahead, in_threads
 

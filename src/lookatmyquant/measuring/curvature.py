@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..effort import Settings
-from ..formats.native_pieces import ranked
+from ..formats.native.pieces import ranked
 from ..grammar.curvature import Curvature, with_lookup
 from ..machine.heap import release_memory
 from ..machine.journal import Journal

@@ -11,8 +11,8 @@ from ..grammar.curvature import DAMPINGS
 from ..model.stored import row_blocks
 from ..model.trace import Stage
 from ..planning import Calibration, Profile
-from ..planning.prior import Prior, Weighing, by_position, by_rank, stretched
-from ..planning.prior_places import places
+from ..planning.priors.places import places
+from ..planning.priors.prior import Prior, Weighing, by_position, by_rank, stretched
 from ..progress import say, track
 from ..text.calibration import Windows
 from .menus import menu_of

@@ -8,7 +8,7 @@ import torch
 
 from ..formats.containers import Container, GgufFiles, NativeFiles
 from ..formats.contents import gguf_contents
-from ..formats.native_pieces import native_pieces, ranked
+from ..formats.native.pieces import native_pieces, ranked
 from ..formats.pieces import Pieces, gguf_pieces
 from ..machine.resources import Machine
 from ..model.source import Source

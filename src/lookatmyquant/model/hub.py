@@ -10,7 +10,7 @@ from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils import disable_progress_bars
 
 from ..errors import InputError
-from ..progress import say
+from ..progress import warn
 from .loading import brief, incomplete, read_json
 
 WEIGHTS = "model.safetensors"
@@ -37,7 +37,7 @@ def fetch_all_but_weights(model: str, revision: str | None) -> Path:
         except hub_errors.IncompleteSnapshotError:  # offline, with what transformers cached, which is not all of them
             folder = hub.snapshot_download(model, revision=revision, allow_patterns=needed, local_files_only=True)
             if not Path(folder, CARD).is_file():
-                say(f"The hub cannot be reached and the card of {model} is not cached, so its licence is left out.")
+                warn(f"The hub cannot be reached and the card of {model} is not cached, so its licence is left out.")
     return Path(folder)
 
 

@@ -23,7 +23,7 @@ from ..codes.bounds import is_finite
 from ..errors import InputError
 from ..files import read_text
 from ..planning import Rewrite
-from ..progress import say
+from ..progress import warn
 from .checkpoint import HEAD, match_weights, mtp_layers
 from .config import Description, describe, model_class
 from .hub import CARD, OLD_VOCABULARY, PROCESSOR_TEMPLATE, SETTINGS, TOKENIZER, fetch_all_but_weights, weight_files
@@ -239,9 +239,9 @@ def open_source(model: str | os.PathLike[str], revision: str | None = None, base
         raise InputError(f"There is no folder {given!r}. Give a model's folder, or a hub id such as owner/name.")
     source = Source(name, commit, folder, describe(folder, name), base)
     if source.described.own_code:
-        say(f"{name} comes with its own code, which is not run: transformers' {source.config.model_type} is used.")
+        warn(f"{name} comes with its own code, which is not run: transformers' {source.config.model_type} is used.")
     if towers := source.described.towers:
-        say(f"Taking the text model of {name}, and leaving out its {' and '.join(towers)} weights.")
+        warn(f"Taking the text model of {name}, and leaving out its {' and '.join(towers)} weights.")
     if commit is None:
         _ = source._weights  # nothing to download, so check the weights now
     return source

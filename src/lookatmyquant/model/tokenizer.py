@@ -9,7 +9,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from ..errors import InputError
 from ..files import temporary_folder
-from ..progress import say
+from ..progress import warn
 from .hub import OLD_VOCABULARY
 from .loading import brief, quiet
 
@@ -40,7 +40,7 @@ def load_tokenizer(files: dict[str, bytes], config: Any, model: str) -> PreTrain
             f"The tokenizer of {model} has {max(beyond.values()) + 1} tokens but the model has only "
             f"{config.vocab_size}. Use the tokenizer that the model was trained with, or resize its embedding."
         )
-    say(f"{model} has no embedding for the special token {', '.join(sorted(beyond)[:3])}, so that is read as text.")
+    warn(f"{model} has no embedding for the special token {', '.join(sorted(beyond)[:3])}, so that is read as text.")
     return _without(tokenizer, set(beyond))
 
 

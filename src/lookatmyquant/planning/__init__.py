@@ -9,8 +9,8 @@ from .menus import GGUF_MENU
 from .pins import Pin, parse_pins
 from .plan import Plan, load_plan
 from .profile import Option, Profile, load_profile
+from .recipes.stock import RECIPES, stock_bytes, stock_types
 from .rewrite import Rewrite
-from .stock import RECIPES, stock_bytes, stock_types
 from .values import Array, BaseId, ModelId
 
 __all__ = [

@@ -7,17 +7,17 @@ from dataclasses import replace
 from ..errors import InputError
 from .budget import Budget, rounded_up
 from .caches import ROTATED
-from .fitting import Fitting
 from .layout import Layout, Tensor, fitting_types
 from .limits import WHOLE_CACHE, Menus, limits_of, max_price, named, price_of, price_on, solved
+from .memory.fitting import Fitting
+from .memory.serving import Serving
 from .menus import EXACT_CACHE, decode_ops
 from .pins import Pin, parse_pins, pinned_types
 from .plan import Plan
 from .profile import Profile
-from .serving import Serving
+from .recipes.tiers import allowed, check_tier, tier_recipe
 from .solver import least_price
 from .targets import DISK
-from .tiers import allowed, check_tier, tier_recipe
 
 SAFETY = 0.95  # aim a little lower after a miss, since each try costs a whole build
 HEADER_SLACK = 1024  # a model that has moved may have a longer name

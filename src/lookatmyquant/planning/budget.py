@@ -9,12 +9,12 @@ from fractions import Fraction
 from typing import Any, Self, TypedDict
 
 from ..errors import InputError
-from .hardware import MARGIN, MAX_GPUS, Hardware, this_machine
 from .layout import Layout
-from .serving import MAX_SLOTS
-from .stock import known_recipe, stock_bytes
+from .memory.hardware import MARGIN, MAX_GPUS, Hardware, this_machine
+from .memory.serving import MAX_SLOTS
+from .recipes.stock import known_recipe, stock_bytes
+from .recipes.tiers import known_tier, tier_bytes
 from .targets import DISK, MAX_CONTEXT, Target, read_target
-from .tiers import known_tier, tier_bytes
 
 MAX_SIZE = 10**14
 MAX_BPW = 64

@@ -9,10 +9,10 @@ from ..errors import InputError
 from .budget import Budget
 from .layout import Layout
 from .menus import EXACT_CACHE
+from .recipes.stock import RECIPES, stock_types
+from .recipes.tiers import TIERS, body
 from .solver import least_damage_within
-from .stock import RECIPES, stock_types
 from .targets import DISK, TARGETS, Target
-from .tiers import TIERS, body
 
 WHOLE_CACHE = "cache"  # llama.cpp gives all layers one type, so for GGUF the cache is one piece
 

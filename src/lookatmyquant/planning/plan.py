@@ -9,14 +9,14 @@ from pydantic import AfterValidator, Field, model_validator
 from ..effort import Effort
 from ..errors import InputError
 from .calibration import Calibration
-from .footprint import Footprint
 from .layout import Layout, check_fits
+from .memory.footprint import Footprint
+from .memory.serving import Serving
 from .menus import EXACT_CACHE, GGUF_MENU, NATIVE_MENU, is_program, known_type
 from .names import known_name, nearest
 from .profile import Profile
+from .recipes.stock import known_recipe
 from .rewrite import Rewrite
-from .serving import Serving
-from .stock import known_recipe
 from .stored import Stored, load
 from .targets import Target
 from .values import Count, ModelId, Seed

@@ -3,6 +3,7 @@
 import json
 import re
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -13,6 +14,7 @@ from ..files import read_text, replacing
 from .values import Sparing, Value
 
 FORMAT = 2
+VERSION = version("lookatmyquant")
 MAX_FILE_BYTES = 2**29
 _MAKERS = {"profile": "lamq measure", "plan": "lamq plan", "prior": "lamq prior"}
 

@@ -11,9 +11,9 @@ from urllib.parse import quote
 import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from ..planning.hardware import MARGIN
-from ..planning.shapes import VERSION
-from ..planning.tiers import TIERS
+from ..planning.memory.hardware import MARGIN
+from ..planning.recipes.tiers import TIERS
+from ..planning.stored import VERSION
 from .curve import Point, draw
 from .ladder import Rung, Verdict
 from .wording import in_bytes, one_line, rounded

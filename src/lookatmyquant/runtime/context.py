@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import Cache, DynamicCache, DynamicLayer, PreTrainedModel, StaticCache
 
-from ..progress import say
+from ..progress import warn
 from .cache import packs_cache
 
 CHUNK = 256  # tokens read in one pass, which bounds the memory that a long prompt takes
@@ -51,7 +51,7 @@ class Context:
         try:
             self._recording = Recording(self._pass, token)
         except RuntimeError:
-            say("This model's steps cannot be recorded as a CUDA graph, so they run more slowly.")
+            warn("This model's steps cannot be recorded as a CUDA graph, so they run more slowly.")
             self._recording = self._pass
         return found
 

@@ -13,9 +13,9 @@ from transformers.pytorch_utils import Conv1D
 
 from ..codes.bounds import is_finite
 from ..codes.float_formats import WIDE, WideFloat
-from ..formats.native import NativeWeights, model_of
-from ..formats.native_decode import bytes_of, code_of, row_places, unpacked
-from ..formats.native_header import Span, StoredNode, StoredParameter, damaged
+from ..formats.native.decode import bytes_of, code_of, row_places, unpacked
+from ..formats.native.header import Span, StoredNode, StoredParameter, damaged
+from ..formats.native.read import NativeWeights, model_of
 from ..grammar.nodes import Link, contract
 from ..grammar.text import read
 from ..machine.heap import release_memory

@@ -20,7 +20,7 @@ from lm_eval.tasks._yaml_loader import load_yaml
 
 from ..errors import InputError
 from ..model.source import Source
-from ..progress import say, track
+from ..progress import track, warn
 from ..text.tokens import first_tokens, text_tokens, window_length
 from .answers import Answerer, Tokens
 from .questions import Questions
@@ -72,7 +72,7 @@ def marked(tasks: Mapping[str, Questions], source: Source, answerer: Answerer, w
             for metric in sample["metrics"]:
                 by_metric[f"{metric},{sample['filter']}".removesuffix(",none")].append(float(sample[metric]))
         if model.cut:
-            say(f"Some prompts of {name} are longer than the model's context, and lose their start.")
+            warn(f"Some prompts of {name} are longer than the model's context, and lose their start.")
         found[name] = Marks(len(questions.examples), DEFINITIONS[name][1], dict(by_metric))
     return found
 

@@ -15,7 +15,7 @@ from ..effort import Settings
 from ..errors import InputError
 from ..files import read_text
 from ..planning import Calibration
-from ..progress import say
+from ..progress import warn
 from .records import read_records
 from .tokens import Message, chat_tokens, cut_windows, text_tokens
 
@@ -65,7 +65,7 @@ def read_windows(paths: Sequence[Path], tokenizer: PreTrainedTokenizerFast, sett
     tokens = _dealt(streams, window, measured * window) + _dealt(streams, window, settings.extra_windows * window)
     windows = cut_windows(tokenizer, tokens, min(window, total // 2))[:wanted]
     if len(windows) < wanted:
-        say(f"The calibration text has {total:,} tokens. More, up to {enough:,}, would give a closer file.")
+        warn(f"The calibration text has {total:,} tokens. More, up to {enough:,}, would give a closer file.")
     extra = windows[measured:] if len(windows) > measured else None
     return replace(split_windows(origin_of(paths), windows[:measured], settings), extra=extra)
 

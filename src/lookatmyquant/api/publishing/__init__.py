@@ -1,0 +1,1 @@
+"""The work of `ladder`: its files, its canary and its folder."""
