@@ -54,7 +54,7 @@ def file(tmp_path_factory):
 def scored(path, tokens):
     """The logits that `eval` compares, and those that it would with an exact cache."""
     weights, stack = native_weights(path, CPU)
-    for each in stack, stack.plain(torch.float32):
+    for each in stack, stack.like(torch.float32, {}):
         batch = Batch(tokens)
         for step in range(ENTRY, each.head + 1):
             with each.substituted(each.placed(each.read(weights, step))):

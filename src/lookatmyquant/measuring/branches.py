@@ -46,7 +46,7 @@ class Branches:
 
     def __init__(self, subject: Subject, windows: Tensor, journal: Journal) -> None:
         self._subject, self._source, self._journal = subject, subject.source, journal
-        self._map, self._stack = subject.machine.map, subject.stack.plain(torch.float32)
+        self._map, self._stack = subject.machine.map, subject.stack.like(torch.float32, {})
         self._trunk, started = Flow("original", self._stack, journal, batched(windows)), time.monotonic()
         self._trunk.run(range(ENTRY, self._stack.head), self._source, self._map, keep=True)
         self._step_seconds = (time.monotonic() - started) / (self._stack.head + 1)
@@ -82,7 +82,7 @@ class Branches:
             blocks.append((piece, index, record))
         readers = by_reader(caches, change.caches)
         starts = [self.start_of(piece) for piece, *_ in blocks] + [c.layers[0] for c in caches if c.name in readers]
-        stack = self._stack.with_cache(readers) if readers else self._stack
+        stack = self._stack.like(torch.float32, readers) if readers else self._stack
         branch = _Branch(self._trunk, label, stack, self._journal, min(starts, default=stack.head))
         branch.blocks = blocks
         return branch

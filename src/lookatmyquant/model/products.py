@@ -63,7 +63,7 @@ class ExpertMoments:
         return (h.diagonal().mean().expand(len(h)).diag() if private else h) * (PRIOR * len(h) / count)
 
 
-def moments_for(routed: bool) -> Any:
+def moments_for(routed: int) -> Any:
     return ExpertMoments() if routed else Moments()
 
 

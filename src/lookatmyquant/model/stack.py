@@ -98,9 +98,9 @@ class Stack:
         """It travels to a worker as its config."""
         return _rebuilt, self._recipe, {"boxed": self.boxed}
 
-    def plain(self, dtype: torch.dtype) -> "Stack":
-        """The same model in another type, with an exact cache."""
-        other = Stack(pickle.loads(self._recipe[0]), dtype, *self._recipe[2:-1])
+    def like(self, dtype: torch.dtype, cache: Mapping[str, str]) -> "Stack":
+        """The same model in another type, with another cache."""
+        other = Stack(pickle.loads(self._recipe[0]), dtype, *self._recipe[2:-1], cache)
         other.boxed = self.boxed
         return other
 

@@ -1,6 +1,5 @@
 """A native file as a transformers model whose matrices stay packed."""
 
-import logging
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
@@ -23,6 +22,7 @@ from ..machine.resources import gigabytes
 from ..model.config import skeleton
 from ..model.sites import is_linear
 from ..model.stored import Stored
+from ..progress import warn
 from .cache import with_cache
 from .layout import arranged, shape_of
 from .matrix import Matrix, matrix_of
@@ -118,9 +118,8 @@ def _floats(parameter: StoredParameter, span: Span) -> WideFloat | None:
 def _warn_of_dense(dense: Sequence[Decoded]) -> None:
     if kinds := Counter(read(parameter.nodes[span.nodes.start].type).name for parameter, span in dense):
         listed = ", ".join(f"{count} of type {kind}" for kind, count in kinds.items())
-        message = "No kernel runs some of this file's matrices (%s), so they are decoded and take %s in float32."
-        size = sum(4 * span.rows * span.columns for _, span in dense)
-        logging.getLogger("lookatmyquant").warning(message, listed, gigabytes(size))
+        size = gigabytes(sum(4 * span.rows * span.columns for _, span in dense))
+        warn(f"No kernel runs some of this file's matrices ({listed}), so they are decoded and take {size} in float32.")
 
 
 def _decode_state(model: nn.Module, state: dict[str, Any], *_: Any) -> None:
