@@ -102,11 +102,12 @@ def test_wide_matrices_are_fitted_on_extra_text(per_column, windows, plan, tiny_
 def test_the_original_is_run_only_on_windows_that_building_left_out(plan, tmp_path, monkeypatch):
     def compared(self, *_):
         flows = {flow for flow, _, _ in self._places.values() if flow.name == "wanted"}
-        assert sum(len(batch) for flow in flows for batch in flow.tokens) == 32
+        fit, _, extra = (list(map(tuple, windows.tolist())) for windows in plan.calibration.windows)
+        run = {tuple(window) for flow in flows for batch in flow.tokens for window in batch.tolist()}
+        assert set() < run == {*extra[16:]} - {*fit, *extra[:16]}  # the text repeats, and so may a window
         whole = open_source(plan.model.name).load(torch.float32).model
         whole.norm = torch.nn.Identity()
         found = [flow.batch(len(whole.layers), i).hidden[row] for flow, i, row in self._places.values()]
-        assert len(found) == 64
         wanted = whole(torch.tensor(list(self._places))).last_hidden_state
         assert torch.allclose(torch.stack(found), wanted, atol=1e-3)
         raise KeyboardInterrupt

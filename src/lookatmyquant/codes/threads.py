@@ -6,7 +6,7 @@ numba's own `parallel=True` would load a second OpenMP runtime, whose idle threa
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
 
 import torch
@@ -22,7 +22,8 @@ def in_parallel(kernel: Callable[..., None], count: int, *arguments: object) -> 
     threads = torch.get_num_threads()
     parts = max(1, min(threads, count))
     mine, *others = pairwise(count * i // parts for i in range(parts + 1))
-    jobs = [_pool(threads).submit(copy_context().run, kernel, *part, *arguments) for part in others]  # for progress
+    # The context carries the display of progress, and any thread may be the one that compiles the kernel.
+    jobs = [_pool(threads).submit(copy_context().run, partial(kernel, *part, *arguments)) for part in others]
     kernel(*mine, *arguments)
     for job in jobs:
         job.result()

@@ -144,8 +144,8 @@ def _core(fronts: list[_Front], room: int, limit: float = 0) -> tuple[list[_Fron
     most += max(0, limit - losses[pieces, greedy].sum()) + 1e-12 * abs(charged.min(1)).sum()
     core = []
     for front, possible in zip(fronts, (excess <= most).tolist(), strict=True):
-        options, costs, damages = (list(compress(column, possible)) for column in front)
-        core.append(_Front(options, [cost - costs[0] for cost in costs], damages))
+        options, costs = list(compress(front.options, possible)), list(compress(front.prices, possible))
+        core.append(_Front(options, [cost - costs[0] for cost in costs], list(compress(front.losses, possible))))
         room -= costs[0]
     return core, room, _options(fronts, greedy)
 
