@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -36,17 +37,28 @@ SHAPES = {
 }
 
 
-def lamq(*arguments):
-    """Seconds, and the most bytes held, sampled a hundred times a second."""
-    start, peak = time.perf_counter(), 0
-    process = psutil.Popen([sys.executable, "-m", "lookatmyquant", *map(str, arguments)], stdout=sys.stderr)
-    while process.poll() is None:
-        memory = process.memory_info()
-        peak = max(peak, memory.rss - memory.shared)
-        time.sleep(0.01)
-    if process.returncode:
+def watched(process, running):
+    """Seconds, processor seconds and the most bytes held, sampled a hundred times a second from now on."""
+    start, before, used, peak = time.perf_counter(), sum(process.cpu_times()[:4]), 0, 0
+    with suppress(psutil.NoSuchProcess):
+        while running():
+            memory, used = process.memory_info(), sum(process.cpu_times()[:4]) - before
+            peak = max(peak, memory.rss - memory.shared)
+            time.sleep(0.01)
+    return time.perf_counter() - start, used, peak
+
+
+def command(arguments, **streams):
+    process = psutil.Popen([sys.executable, "-m", "lookatmyquant", *map(str, arguments)], **streams)
+    figures = watched(process, lambda: process.poll() is None)
+    if process.wait():
         raise subprocess.CalledProcessError(process.returncode, arguments)
-    print(f"| {arguments[0]} | {time.perf_counter() - start:.1f} s | {peak / 1e9:.3f} GB |", flush=True)
+    return figures
+
+
+def lamq(*arguments):
+    seconds, _, peak = command(arguments, stdout=sys.stderr)
+    print(f"| {arguments[0]} | {seconds:.1f} s | {peak / 1e9:.3f} GB |", flush=True)
 
 
 def layers(folder, count="4"):
