@@ -1,5 +1,7 @@
 """The `lamq` command: argument parsing and display. Each verb is the API function of the same name."""
 
+import atexit
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -52,6 +54,7 @@ def _options(arguments: Sequence[str] | None) -> dict[str, Any]:
 def _run(verb: str, json: bool = False, **options: Any) -> None:
     for name, value in TORCH_DEFAULTS.items():
         os.environ.setdefault(name, value)
+    atexit.register(gc.freeze)  # or Python spends a second on leaving, collecting torch's and transformers' modules
 
     from .. import progress
     from ..api.replies import Conversation

@@ -176,7 +176,7 @@ def compiling_seconds(
     encoded = ENCODED_A_SECOND * rates.threads * (0.5 if subject.pieces.layout.native else (96 / settings.tries) ** 0.5)
     measuring = tokens * (3 * layers + 2 * head + moments) / passes + 3 * factors / float32 + 2 * sampled / encoded
     writing = tokens * (layers + head) / (WRITING_SHARE * rates.passes)
-    building = (fitted * (2.8 * layers + 2 * moments) + tuned * (5 * layers + 3 * head)) / passes
+    building = (fitted * (2.8 * layers + 2 * moments) + tuned * (4 * layers + 3 * head)) / passes
     building += sum(map(math.prod, shapes.values())) * (1 / encoded + 1 / HANDLED_A_SECOND)
     kept = subject.stack.dtype.itemsize * _width(subject.source) * subject.stack.head / KEPT_A_SECOND  # for each token
     measuring, building = measuring + 5 * tokens * kept, building + 20 * fitted * kept

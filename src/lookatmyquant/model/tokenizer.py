@@ -30,7 +30,8 @@ def load_tokenizer(files: dict[str, bytes], config: Any, model: str) -> PreTrain
     templates = tokenizer.chat_template or ""
     if not all(isinstance(one, str) for one in (templates.values() if isinstance(templates, dict) else [templates])):
         raise InputError(f"The chat template of {model} is not text. Correct it in tokenizer_config.json.")
-    beyond = {text: row for text, row in tokenizer.get_vocab().items() if row >= config.vocab_size}
+    rows = config.vocab_size  # a config's fields are slow to read
+    beyond = {text: row for text, row in tokenizer.get_vocab().items() if row >= rows}
     if not beyond:
         return tokenizer
     # Text-only Gemma 3 shares the multimodal models' tokenizer, and has no row for its image token.

@@ -14,7 +14,7 @@ from .tokens import cut_windows
 
 WINDOW = 512
 MOST_WINDOWS = 4096  # of one file, for an importance matrix
-LONGEST_TOKEN = 32  # characters; no real text averages more, so this much of a file is enough
+TOKEN_LENGTHS = 2, 5, 12, 32  # characters, to try in turn; no real text averages more than the last
 
 
 def scoring_windows(path: Path, tokenizer: PreTrainedTokenizerFast, count: int, length: int = WINDOW) -> Tensor:
@@ -22,7 +22,11 @@ def scoring_windows(path: Path, tokenizer: PreTrainedTokenizerFast, count: int, 
     enough, tokens = (count + 1) * length, list[int]()
     # Plain text keeps its leading blank lines and the form of its accents, so that figures compare with llama.cpp's.
     for document in read_documents(path) if path.suffix.lower() in RECORDS else [read_text(path, MAX_BYTES).rstrip()]:
-        tokens += document_tokens(tokenizer, document[: enough * LONGEST_TOKEN], path)
+        for characters in TOKEN_LENGTHS:  # a tokenizer takes hundreds of bytes for each, so it is given few to spare
+            found = document_tokens(tokenizer, document[: (cut := (enough + WINDOW) * characters)], path)
+            if len(found) >= enough + WINDOW or cut >= len(document):
+                break
+        tokens += found
         if len(tokens) >= enough:
             break
     if len(tokens) < 2:
