@@ -18,10 +18,11 @@ import psutil
 from .errors import FULL, InputError, SetbackError
 
 KEPT_SECONDS = 7 * 24 * 3600  # for what nobody comes back to
-TEMPORARY = re.compile(r"\..*\.([0-9a-f]{8})-([0-9]{1,9})-[0-9a-f]{8}\.partial(\.[^.]*)?", re.DOTALL)
+TEMPORARY = re.compile(r"\..*\.([0-9a-f]{8})-([0-9]{1,9})-([0-9a-f]{8})[0-9a-f]*\.partial(\.[^.]*)?", re.DOTALL)
+RUN = secrets.token_hex(4)  # a container that starts again often gives its process the same number
 OF_A_MODEL = re.compile(
     r"((generation_|tokenizer_)?config|tokenizer|special_tokens_map|added_tokens|vocab|.*\.index)\.json"
-    r"|tokenizer\.model|merges\.txt|chat_template\.jinja|readme\.md",
+    r"|tokenizer\.model|merges\.txt|chat_template\.(jinja|json)|readme\.md",
     re.IGNORECASE,
 )
 
@@ -77,12 +78,12 @@ def beside(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def temporary_folder(parent: Path | None = None) -> Iterator[Path]:
-    """Only its owner can open it. After a kill, the next one in the same place deletes it."""
+def temporary_folder(parent: Path | None = None, mode: int = 0o700) -> Iterator[Path]:
+    """After a kill, the next one in the same place deletes it."""
     clear_leftovers(parent := parent or Path(tempfile.gettempdir()))
     folder = _beside(parent / "lamq")
     try:
-        folder.mkdir(mode=0o700)
+        folder.mkdir(mode)
         yield folder
     finally:
         _remove(folder)
@@ -120,7 +121,9 @@ def clear_leftovers(folder: Path) -> None:
     for path in folder.glob(".*.partial*"):
         if named := TEMPORARY.fullmatch(path.name):
             with suppress(OSError):  # another run may be clearing it too
-                if not psutil.pid_exists(int(named[2])) if named[1] == _machine() else is_stale(path):
+                process = int(named[2])
+                ended = named[3] != RUN if process == os.getpid() else not psutil.pid_exists(process)
+                if ended if named[1] == _machine() else is_stale(path):
                     _remove(path)
 
 
@@ -137,7 +140,8 @@ def _is_of_a_model(path: Path) -> bool:
 
 
 def _beside(path: Path) -> Path:
-    return path.with_name(f".{path.stem[:32]}.{_machine()}-{os.getpid()}-{secrets.token_hex(4)}.partial{path.suffix}")
+    owner = f"{_machine()}-{os.getpid()}-{RUN}{secrets.token_hex(4)}"
+    return path.with_name(f".{path.stem[:32]}.{owner}.partial{path.suffix}")
 
 
 @cache

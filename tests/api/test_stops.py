@@ -122,8 +122,7 @@ def test_a_stop_ends_the_command_whatever_a_library_does_with_it(library, capsys
             for _ in range(3000):
                 time.sleep(0.01)
         finally:
-            if library is not converting:
-                signal.raise_signal(signal.SIGTERM)
+            signal.raise_signal(signal.SIGTERM)
             Path("tidied").touch()
 
     monkeypatch.setattr(lookatmyquant, "inspect", verb)

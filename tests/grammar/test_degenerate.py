@@ -43,6 +43,12 @@ def test_a_float16_scale_keeps_zeros_and_refuses_what_it_cannot_reach(rule, kind
         quantize_matrix(weight * 1e9, None, program)
 
 
+def test_a_subnormal_scale_does_not_clip():
+    weight = noise(16, 32) * 0.02
+    found = quantize_matrix(weight, None, "scale('range', stored='f16') >> restrict(integers(16))")
+    assert (found - weight).norm() < 2e-4 * weight.norm()
+
+
 @pytest.mark.parametrize("kind", ["F16", "Q8_0", "Q4_1", "Q4_K", "IQ3_S", "TR3", "LM4"])
 def test_a_type_that_would_clip_is_refused(kind):
     with pytest.raises(InputError, match="too large for the float16"):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from lookatmyquant import InputError
-from lookatmyquant.files import beside, check_writable, publish, replacing, temporary_folder
+from lookatmyquant.files import _machine, beside, check_writable, publish, replacing, temporary_folder
 
 
 def contents(folder):
@@ -56,6 +56,7 @@ with beside(pathlib.Path("a.b.gguf")) as file, temporary_folder(pathlib.Path()) 
             path.touch()
         for path in (live, mine, abandoned):
             os.utime(path, (0, 0))
+        (tmp_path / f".c.{_machine()}-{os.getpid()}-00000000.partial").touch()  # an earlier process of this number
         check_writable(tmp_path / "other.json")
         assert set(tmp_path.iterdir()) == {live, mine, elsewhere}
 

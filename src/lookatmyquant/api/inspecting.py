@@ -47,7 +47,7 @@ def inspect(file: PathLike, *, plan: Plan | PathLike | None = None) -> Inspectio
         raise InputError(f"The plan is for a {'.lamq' if plan.native else '.gguf'} file, and {path} is not one.")
     layout, notes = profile.layout if (profile := plan.profile()) else None, list[str]()
     if layout:
-        types = plan.model_copy(update={"max_bytes": None, "memory": {}}).types_for(layout)
+        types = plan.chosen_types(layout)
     elif plan.native:
         raise InputError('The plan has no "measured", which says what its pieces hold. Make it again with `lamq plan`.')
     else:

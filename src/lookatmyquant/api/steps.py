@@ -172,12 +172,9 @@ def _profile(plan: Plan) -> Profile | None:
 
 def _check_ranges(plan: Plan, profile: Profile) -> None:
     """An edit may give a piece a type that measuring ruled out. F16 is always one of those."""
-    for name, menu in profile.damages.items():
-        if (
-            "F16" not in menu
-            and (kind := plan.pieces.get(name, "BF16").strip().upper()) not in menu
-            and not is_program(kind)
-        ):
+    narrowed = {name: menu for name, menu in profile.damages.items() if "F16" not in menu}
+    for name, kind in plan.chosen_types(profile.layout).items() if narrowed else ():
+        if (menu := narrowed.get(name)) and kind not in menu and not is_program(kind):
             raise InputError(f"The values or inputs of {name} rule out {kind!r}. Choose from {', '.join(menu)}.")
 
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from ..effort import Settings
 from ..machine.journal import Journal
 from ..machine.resources import CPU, PROGRAM_BYTES, gigabytes
-from ..measuring.alone import fitted_batches
 from ..measuring.backward import Gradients, differentiate
+from ..measuring.fitting import fitted_batches
 from ..measuring.repair import relative_error
 from ..measuring.subject import Subject
 from ..model.flow import Flow

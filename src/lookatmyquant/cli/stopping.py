@@ -22,7 +22,7 @@ def stoppable() -> Iterator[None]:
         if not stopped:
             stopped, sys.unraisablehook = True, lambda _: None
             _thread.start_new_thread(insist, (signal.Signals(number),))
-        if not over and not isinstance(sys.exception(), KeyboardInterrupt):
+        if not over and not _is_a_stop(sys.exception()):
             raise KeyboardInterrupt
 
     def insist(number: signal.Signals) -> None:
@@ -45,3 +45,7 @@ def stoppable() -> Iterator[None]:
         for each, handler in before.items():
             signal.signal(each, handler)
         atexit.register(signal.signal, signal.SIGINT, signal.SIG_DFL)  # torch takes a while to exit
+
+
+def _is_a_stop(error: BaseException | None) -> bool:
+    return error is not None and (isinstance(error, KeyboardInterrupt) or _is_a_stop(error.__context__))

@@ -8,7 +8,7 @@ import numpy as np
 from gguf import Keys, TokenType
 
 from ..model.source import Source
-from ..progress import say
+from ..progress import warn
 from .header import Metadata
 from .pretokenizers import identify, steps, unsupported
 
@@ -47,7 +47,7 @@ def tokenizer_metadata(source: Source) -> Metadata:
 def say_lost_stops(source: Source, metadata: Metadata) -> None:
     if lost := [token for token in source.stop_tokens if token not in map(metadata.get, STOPS)]:
         names = ", ".join(map(repr, source.tokenizer.convert_ids_to_tokens(lost[:8])))
-        say(f"GGUF has room for three stop tokens, so llama.cpp may not stop at {names}. Give it those as stop words.")
+        warn(f"GGUF has room for three stop tokens, so llama.cpp may not stop at {names}. Give it those as stop words.")
 
 
 def _tokens(tokenizer: dict[str, Any], rows: int) -> tuple[list[str], np.ndarray]:

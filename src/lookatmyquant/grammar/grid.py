@@ -105,9 +105,10 @@ class Grid:
     def _fit(self, weights: Tensor) -> tuple[Tensor, Tensor]:
         ideal, least = self._measure(weights)
         stored, code = FLOATS[self._rule.stored], self._type.value
-        # float16's least normal number is the size of real weights, so a row of zeros would not stay near zero.
-        floor = 0 if self._rule.stored == "f16" else stored.least_normal
-        scale = stored.decode(stored.settle((ideal / self._unit).clamp(min=floor), None))
+        wanted = ideal / self._unit
+        # float16's least normal number is the size of real weights. Below it, scales round up, so that none clips.
+        floor = (wanted * 2**24).ceil().clamp(max=2**10) / 2**24 if self._rule.stored == "f16" else stored.least_normal
+        scale = stored.decode(stored.settle(wanted.clamp(min=floor), None))
         if least is None:
             return scale, torch.zeros_like(scale)
         low = torch.full((1, 1), float(code.extent[0]))

@@ -42,7 +42,7 @@ def ahead(items: Iterable[Item]) -> Iterator[Item]:
     remaining, end = iter(items), object()
     take: Callable[..., Any] = torch.no_grad()(lambda: next(remaining, end))
     with ThreadPoolExecutor(1) as pool:
-        coming = pool.submit(take)
+        coming = pool.submit(copy_context().run, take)
         while (item := coming.result()) is not end:
-            coming = pool.submit(take)
+            coming = pool.submit(copy_context().run, take)
             yield item

@@ -8,7 +8,7 @@ from ..codes.bounds import FLOAT16, fits_float16
 from ..formats.pieces import Piece
 from ..model.source import Source
 from ..planning import Layout, fitting_types
-from ..progress import say
+from ..progress import warn
 
 WIDE = ("BF16", "F32")  # with the range of float32
 # Before a product, llama.cpp rounds the inputs too. For these types it keeps them, or a block's sum, in a float16.
@@ -21,14 +21,14 @@ def menu_of(piece: Piece, layout: Layout, values: Iterable[Tensor], inputs: floa
     """Those that fit its rows, and whose float16s can reach the largest of its `values` and of its `inputs`."""
     types = fitting_types(next(tensor for tensor in layout.tensors if tensor.name == piece.name))
     if not all(map(fits_float16, values)):
-        say(f"{piece.name} has values too large for float16 scales, so it can only be {' or '.join(WIDE)}.")
+        warn(f"{piece.name} has values too large for float16 scales, so it can only be {' or '.join(WIDE)}.")
         return list(WIDE)
     if layout.native or inputs <= MOST_INPUT:
         return types
     types = [kind for kind in types if kind not in NARROW_INPUTS]
     wide = inputs > INPUT_LEVELS * MOST_INPUT
     limit = f"can only be {' or '.join(WIDE)}" if wide else f"cannot be {' or '.join(NARROW_INPUTS)}"
-    say(f"The inputs of {piece.name} reach {inputs:.3g}, which can overflow in llama.cpp, so it {limit}.")
+    warn(f"The inputs of {piece.name} reach {inputs:.3g}, which can overflow in llama.cpp, so it {limit}.")
     return list(WIDE) if wide else types
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..codes.bounds import largest
 from ..formats.pieces import Group
-from ..model.products import expert_h, moments_for, squared_norms, strips, weighted
+from ..model.products import expert_h, moments_for, moments_of, squared_norms, weighted
 from ..model.stack import Held
 from .backward import Seen
 from .trials import Trial, centred
@@ -54,10 +54,9 @@ def fitted(group: Group, seen: Mapping[str, Seen]) -> Fitted:
         by_row[name] = squares.sum(0).float()
         emphasis += squares.sum(1)
     x = weighted(group.ordered(first.inputs), emphasis)
-    if first.routing is None:
-        return Fitted(strips(x), emphasis, by_row, largest(first.inputs))
-    by_token = emphasis[first.routing.tokens.argsort(stable=True)].view(int(first.routing.tokens.max()) + 1, -1)
-    return Fitted((x, first.routing.counts), by_token.sum(1), by_row, largest(first.inputs))
+    if routing := first.routing:
+        emphasis = emphasis[routing.tokens.argsort(stable=True)].view(int(routing.tokens.max()) + 1, -1).sum(1)
+    return Fitted(moments_of(x, routing), emphasis, by_row, largest(first.inputs))
 
 
 @dataclass(frozen=True)

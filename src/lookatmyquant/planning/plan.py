@@ -89,8 +89,8 @@ class Plan(Stored):
             raise InputError("The plan's caches differ, and llama.cpp is fast with only one type. Give all the same.")
         return types
 
-    def types_for(self, layout: Layout) -> dict[str, str]:
-        """The type of every piece of `layout`, refusing a plan that cannot be built as it stands."""
+    def chosen_types(self, layout: Layout) -> dict[str, str]:
+        """The type of every piece of `layout`, whether or not an edit has passed a ceiling."""
         pieces = {piece.name: piece for piece in layout.pieces}
         for name in (listed := _by_name(self.pieces, pieces)):
             if name not in pieces:
@@ -105,6 +105,11 @@ class Plan(Stored):
             menu = NATIVE_MENU if layout.native else GGUF_MENU
             types[name] = known_type(listed[name], f"a type that {name} can take", menu)
             check_fits(piece, types[name])
+        return types
+
+    def types_for(self, layout: Layout) -> dict[str, str]:
+        """The same, refusing a plan that cannot be built as it stands."""
+        types = self.chosen_types(layout)
         if self.memory:
             self._check_memory(layout, types)
         size = layout.file_bytes(types)

@@ -61,8 +61,7 @@ def bits(tensor: Tensor, kind: str) -> float:
 
 def compare(plan: Plan, profile: Profile) -> Comparison:
     layout, damages = profile.layout, profile.damages
-    unlimited = plan.model_copy(update={"max_bytes": None, "memory": {}})  # an edit may have passed the ceiling
-    types = unlimited.types_for(layout)
+    types = plan.chosen_types(layout)
     for name, kind in types.items():
         if kind not in damages[name]:
             raise InputError(

@@ -57,7 +57,7 @@ class Folder:
     def staging(self) -> Iterator[Path]:
         """Where files wait under their own names until all are finished."""
         try:
-            with temporary_folder(self.path) as waiting:
+            with temporary_folder(self.path, 0o777) as waiting:  # on Windows, files keep a private folder's rights
                 yield waiting
         except OSError as error:
             raise SetbackError(

@@ -31,10 +31,11 @@ def llama_quantize(original: Path, imatrix: Path, recipe: str, path: Path, types
 
 
 def stock_plan(profile: Profile, recipe: str, split_size: int | None = None) -> Plan:
-    """A piece whose values are too large for its stock type takes one that can hold them."""
+    """A piece whose values are too large for its stock type takes the next larger one that can hold them."""
     types = stock_types(profile.layout, recipe)
+    sizes = {piece.name: piece.bytes_as(types[piece.name]) for piece in profile.layout.pieces}
     options = {
-        name: tuple(option for option in menu if option.program == types[name]) or menu
+        name: (min(menu, key=lambda o: (o.program != types[name], o.bytes < sizes[name], o.bytes)),)
         for name, menu in profile.options.items()
     }
     plan = plan_parts(profile.model_copy(update={"options": options}), Budget.parse(bpw=MAX_BPW), (), split_size)
