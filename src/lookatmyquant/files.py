@@ -133,10 +133,9 @@ def is_stale(path: Path) -> bool:
 
 def _is_of_a_model(path: Path) -> bool:
     """Whichever model that is: `plan` and `prior` are not told of one."""
-    folder = path.parent
-    return bool(
-        OF_A_MODEL.fullmatch(path.name) and (folder / "config.json").exists() and [*folder.glob("*.safetensors")]
-    )
+    template = path.parent.name == "additional_chat_templates"
+    folder, named = path.parents[template], template or OF_A_MODEL.fullmatch(path.name)
+    return bool(named and (folder / "config.json").exists() and [*folder.glob("*.safetensors")])
 
 
 def _beside(path: Path) -> Path:

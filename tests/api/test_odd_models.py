@@ -55,6 +55,8 @@ def test_huge_activations_get_no_type_that_overflows_in_llama_cpp(size, kinds, l
     model = scaled(save_model(tmp_path / "model", **SMALL), {"(gate|up)_proj": size**0.5, "down_proj": 1e-3})
     profile, down = lookatmyquant.measure(model, calibration=text, effort="fast"), "blk.0.ffn_down.weight"
     assert f"The inputs of {down} reach" in said() and not profile.damages[down].keys() & kinds
+    for options in {"calibration": "none"}, {"calibration": text, "prior": True}:
+        assert not lookatmyquant.measure(model, effort="fast", **options).damages[down].keys() & kinds
     plan = lookatmyquant.plan(profile, bpw=8)
     lookatmyquant.build(plan, path := tmp_path / "a.gguf")
     assert oracle.logits(llama_cpp, path, TEXT[:25])[1].isfinite().all()  # a longer text would go to BLAS, unrounded

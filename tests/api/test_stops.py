@@ -161,7 +161,9 @@ def test_a_chat_that_ends_in_an_error_still_gives_its_replies(capsys, monkeypatc
     assert "fills the context" in err
 
 
-@pytest.mark.parametrize("name", ["config.json", "Tokenizer.JSON", "README.md", "chat_template.jinja"])
+@pytest.mark.parametrize(
+    "name", ["config.json", "Tokenizer.JSON", "README.md", "chat_template.jinja", "chat_template.json"]
+)
 def test_no_verb_writes_over_a_models_own_files(name, given):
     before, output = files(given / "model"), f"../model/{name}"
     for verb in (

@@ -4,6 +4,7 @@ import json
 
 import gguf
 import pytest
+import torch
 from support.bases import save_base
 from support.families import save_family
 from support.tiny import CHAT_TEMPLATE, edit_json, save_model
@@ -70,7 +71,7 @@ def test_a_float_for_yarns_context_is_stored_as_llama_cpp_reads_it(model, llama_
     assert "n_ctx_orig_yarn = 1024" in " ".join(log.split())
 
 
-def test_a_stale_base_is_pointed_out_and_keys_about_its_own_tensors_go(tmp_path, said):
+def test_a_stale_base_is_corrected_or_pointed_out_and_keys_about_its_own_tensors_go(tmp_path, said):
     def more(writer):
         writer.add_chat_template(CHAT_TEMPLATE)
         writer.add_string("quantize.imatrix.file", "theirs.dat")
@@ -79,7 +80,32 @@ def test_a_stale_base_is_pointed_out_and_keys_about_its_own_tensors_go(tmp_path,
     base = save_base(model := save_family(tmp_path / "model", "granite", **SMALL), tmp_path / "base.gguf", more=more)
     assert not any(str(value).startswith("theirs") for value in metadata(model, base=base).values())
     assert "base differs" not in said()
-    edit_json(model / "config.json", eos_token_id=0, rope_scaling={"rope_type": "linear", "factor": 2.0})
     edit_json(model / "tokenizer_config.json", chat_template="corrected", eos_token="<|endoftext|>")
-    metadata(model, base=base)
-    assert "its chat template and stop token and rope" in said()
+    found = metadata(model, base=base)
+    assert (found["tokenizer.chat_template"], found["tokenizer.ggml.eot_token_id"]) == ("corrected", 0)
+    assert "base differs" not in said()
+    llama3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+    for rope in {"rope_type": "linear"}, {"rope_type": "llama3"} | llama3:
+        edit_json(model / "config.json", rope_scaling=rope | {"factor": 2.0})
+        metadata(model, base=base)
+        assert "in its rope" in said()
+
+
+def test_a_tensor_of_four_dimensions_in_a_base_is_copied(tmp_path):
+    model, values = save_family(tmp_path / "model", "granite", **SMALL), torch.randn(2, 3, 32, 64).half().float()
+    base = save_base(model, tmp_path / "base.gguf", edit=lambda tensors: tensors.update({"patch.weight": values}))
+    lookatmyquant.compile(model, path := tmp_path / "a.gguf", base=base, bpw=16, calibration="none")
+    [found] = (tensor for tensor in gguf.GGUFReader(path).tensors if tensor.name == "patch.weight")
+    assert torch.equal(torch.tensor(found.data).float(), values)
+
+
+def test_adding_rope_scaling_to_a_config_keeps_its_theta(model):
+    own, added = {"rope_type": "default", "rope_theta": 1e6}, {"type": "linear", "factor": 4.0}
+    edit_json(model / "config.json", rope_parameters=own, rope_scaling=added)
+    found = metadata(model)
+    assert (found["llama.rope.freq_base"], found["llama.rope.scaling.factor"]) == (1e6, 4)
+
+
+def test_the_name_of_a_part_is_no_output(model):
+    with pytest.raises(InputError, match=r"Give a\.gguf"):
+        lookatmyquant.convert(model, model.parent / "a-00001-of-00002.gguf")

@@ -9,7 +9,7 @@ from ..effort import Effort
 from ..errors import InputError
 from ..files import check_writable
 from ..formats.bases.base import open_base
-from ..formats.split import existing_parts, part_paths
+from ..formats.split import PART, existing_parts, part_paths
 from ..planning import Pin, Profile, load_profile
 from ..planning.budget import parse_size
 from ..planning.menus import is_program, known_type
@@ -72,6 +72,8 @@ def as_model_output(value: PathLike, split_size: str | int | None, inputs: list[
     path = as_output(value, suffixes, inputs)
     if is_native(path) and split_size is not None:
         raise InputError("A native file is not split. Drop --split-size, or write a .gguf file.")
+    if named := PART.fullmatch(path.name):
+        raise InputError(f"{path} is the name of one part. Give {named[1]}.gguf, and --split-size for parts.")
     for part in () if split_size is None else (*part_paths(path, 1), *existing_parts(path)):
         check_writable(part, inputs)
     return Output(path, as_size(split_size))

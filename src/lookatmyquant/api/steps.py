@@ -101,7 +101,8 @@ def build(plan: Plan, output: Output, model: PathLike | None, base: Path | None,
     source = open_source(plan.model.name, plan.model.revision, base) if model is None else open_source(model, base=base)
     another = InputError(
         f"{source.name} is not the model that this plan was measured on: its weights, config or tokenizer "
-        "differ. Name the right one with --model, or measure and plan again."
+        "differ. Name the right one with --model, or measure and plan again. If only its chat template or sampling "
+        "settings changed, `lamq compile --profile` takes the old profile."
     )
     if profile := _profile(plan):  # these are known with no weight read
         if profile.layout.parameters not in (source.parameters, source.run_parameters):

@@ -3,6 +3,7 @@
 import re
 import sys
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError
+from importlib.metadata import version
 from typing import Any
 
 from ..effort import Effort
@@ -37,6 +38,7 @@ def make_parser() -> ArgumentParser:
         description="Compile a language model into the best quantized file that fits a budget.",
         epilog="For example: lamq compile HuggingFaceTB/SmolLM2-135M-Instruct --like Q4_K_M -o smol.gguf",
     )
+    parser.add_argument("--version", action="version", version=f"lamq {version('lookatmyquant')}")
     verbs = parser.add_subparsers(dest="verb", required=True, metavar="VERB")
 
     def verb(name: str, summary: str, output: str | None = None) -> ArgumentParser:

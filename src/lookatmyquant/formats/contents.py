@@ -28,7 +28,7 @@ from .mtp import mtp_names
 from .slot import EMBEDDING, FUSED, Slot, halves, listed, safe_type
 from .split import Gguf
 from .tensors import checksum
-from .vocabulary import tokenizer_metadata
+from .vocabulary import corrections, tokenizer_metadata
 
 IN_FLOAT = ("ffn_gate_inp", "ffn_gate_inp_shexp", "ssm_conv1d")  # routers, and the kernels that llama.cpp needs in F32
 REWRITES = "lookatmyquant.rewrites"
@@ -55,6 +55,7 @@ class Contents:
     base: Gguf | None = None  # which then holds the constants, and the metadata that is written
     copied: dict[str, int] = field(default_factory=dict)  # the checksums of its constants that the model runs
     mapping: bytes = b""  # all that matching it found
+    corrections: Metadata = field(default_factory=dict)  # to its metadata
 
     def setting(self, key: str, default: Any = None) -> Any:
         return self.metadata.get(key.format(arch=self.metadata[Keys.General.ARCHITECTURE]), default)
@@ -104,37 +105,37 @@ def _of_base(base: Gguf, source: Source) -> Contents:
     drafting = [name for name in copied if layer_of(name) >= layers]
     copied = {name: total for name, total in copied.items() if layer_of(name) < layers}
     if copied:
-        say(f"These match no parameter, so they are copied from the base and taken as exact: {listed([*copied])}.")
+        warn(f"These match no parameter, so they are copied from the base and taken as exact: {listed([*copied])}.")
     if drafting:
         say(f"These are never run, so they have the base's values at a safe type: {listed(drafting)}.")
     if fixed := [s.name for s in slots if s.sources and s.fixed and not left_alone(s.name, s.shape)]:
         say(f"These are transposed, which no plan can weigh, so they have a safe type: {listed(fixed)}.")
     packed = mapping.pack_mapping(source, slots, copied)
     contents = Contents(base.metadata, tuple(slots), {}, frozenset(), base, copied, packed)
+    if not _has_the_rope(contents, source):
+        warn(f"The base differs from {source.name} in its rope, and the file will have the base's. {MAKE}")
     with suppress(InputError):  # with a base, `convert` needs no tokenizer
-        if stale := " and ".join(_stale(contents, source)):
-            warn(f"The base differs from {source.name} in its {stale}, and the file will have the base's. {MAKE}")
+        return replace(contents, corrections=corrections(base.metadata, source))
     return contents
 
 
-def _stale(base: Contents, source: Source) -> list[str]:
-    """What publishers correct after a release. A converter may change these on purpose, so they are not refused."""
-    template, rope = source.tokenizer.chat_template, getattr(source.config, "rope_parameters", None) or {}
-    template = template.get("default") if isinstance(template, dict) else template
-    factor = rope.get("factor") if rope.get("rope_type") in ("linear", "yarn") else None
+def _has_the_rope(base: Contents, source: Source) -> bool:
+    """A converter may change the rope on purpose, so a difference is not refused."""
+    rope = getattr(source.config, "rope_parameters", None) or {}
+    kind, wanted = rope.get("rope_type"), [(Keys.Rope.FREQ_BASE, 1e4, rope.get("rope_theta"))]
+    if kind == "llama3":
+        return _agrees(base, wanted) and any(slot.name == "rope_freqs.weight" for slot in base.slots)
+    if kind in ("linear", "yarn") and base.setting(Keys.Rope.SCALING_TYPE, "linear") != kind:
+        return False
+    if kind in ("default", "linear", "yarn"):
+        wanted.append((Keys.Rope.SCALING_FACTOR, 1, 1 if kind == "default" else rope.get("factor")))
+    return _agrees(base, wanted)
 
-    def near(key: str, wanted: float | None, default: float | None) -> bool:
-        return not wanted or (
-            isinstance(found := base.setting(key, default), int | float) and math.isclose(found, wanted, rel_tol=1e-6)
-        )
 
-    same = {
-        "chat template": not template or str(base.setting(Keys.Tokenizer.CHAT_TEMPLATE)).split() == template.split(),
-        "stop token": not source.stop_tokens
-        or str(base.setting(Keys.Tokenizer.EOS_ID)) in map(str, source.stop_tokens),
-        "rope": near(Keys.Rope.FREQ_BASE, rope.get("rope_theta"), 1e4) and near(Keys.Rope.SCALING_FACTOR, factor, 1),
-    }
-    return [what for what, agrees in same.items() if not agrees]
+def _agrees(base: Contents, wanted: list[tuple[str, float, Any]]) -> bool:
+    """Each is a key, llama.cpp's default, and the model's value if it has one."""
+    found = ((base.setting(key, default), value) for key, default, value in wanted if value)
+    return all(isinstance(x, int | float) and math.isclose(x, value, rel_tol=1e-6) for x, value in found)
 
 
 def written_metadata(contents: Contents, mapped: bool = True) -> dict[str, Any]:
@@ -147,7 +148,9 @@ def written_metadata(contents: Contents, mapped: bool = True) -> dict[str, Any]:
     if contents.metadata.get(Keys.General.ALIGNMENT, GGUF_DEFAULT_ALIGNMENT) != GGUF_DEFAULT_ALIGNMENT:
         fields[Keys.General.ALIGNMENT] = GGUF_DEFAULT_ALIGNMENT
     fields[Keys.General.QUANTIZATION_VERSION] = gguf.GGML_QUANT_VERSION
-    return fields | {mapping.KEY: np.frombuffer(contents.mapping, np.uint8)} if mapped else fields
+    return (
+        fields | contents.corrections | {mapping.KEY: np.frombuffer(contents.mapping, np.uint8)} if mapped else fields
+    )
 
 
 def _names(source: Source, family: Family) -> dict[str, str]:

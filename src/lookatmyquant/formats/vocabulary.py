@@ -44,6 +44,14 @@ def tokenizer_metadata(source: Source) -> Metadata:
     return metadata
 
 
+def corrections(base: Metadata, source: Source) -> Metadata:
+    """What publishers add after a release, where a base lacks it: the chat templates, and stop tokens."""
+    templates = _chat_templates(source.tokenizer.chat_template)
+    stale = any(isinstance(text, str) and str(base.get(key)).split() != text.split() for key, text in templates.items())
+    missing = [token for token in source.stop_tokens if token not in map(base.get, STOPS)]
+    return (templates if stale else {}) | dict(zip((key for key in STOPS if key not in base), missing, strict=False))
+
+
 def say_lost_stops(source: Source, metadata: Metadata) -> None:
     if lost := [token for token in source.stop_tokens if token not in map(metadata.get, STOPS)]:
         names = ", ".join(map(repr, source.tokenizer.convert_ids_to_tokens(lost[:8])))

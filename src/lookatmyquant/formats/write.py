@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from itertools import chain
 from pathlib import Path
@@ -87,8 +88,8 @@ def write_gguf(
     header = pack_header(_metadata(contents, label), entries.values())
     kept = [slot for slot in contents.slots if slot.name not in types]
     _say_unmeasured(source, kept)
-    if contents.base is None:
-        say_lost_stops(source, contents.metadata)
+    with suppress(InputError):  # with a base, `convert` needs no tokenizer
+        say_lost_stops(source, contents.metadata | contents.corrections)
     fixed = ((slot.name, rows) for slot in kept for rows in _rounded(source, slot, slot.kept_type))
     done = dict.fromkeys(entries, 0)
     # Padding is left as zero bytes, which every type decodes as zeros.
@@ -166,7 +167,7 @@ def _say_unmeasured(source: Source, kept: list[Slot]) -> None:
     if drafting := {slot.kept_type for slot in kept if slot.parameter in source.mtp} - {"F32"}:
         say(f"Calibration never runs the multi-token-prediction matrices, so they are {' or '.join(sorted(drafting))}.")
     if unused := [f"{s.name} ({s.kept_type})" for s in kept if s.fixed is None and s.kept_type != "F32"]:
-        say(f"These were never run as matrices, so they have a safe type: {listed(unused)}.")
+        warn(f"These were never run as matrices, so they have a safe type: {listed(unused)}.")
 
 
 def _entries(contents: Contents, types: Mapping[str, str]) -> list[Entry]:

@@ -16,7 +16,7 @@ from ..progress import say
 
 def cache_folder(name: str) -> Path:
     """Only its owner can open it, as what is kept holds calibration text."""
-    folder = Path(os.environ.get("LAMQ_CACHE") or user_cache_path("lookatmyquant", appauthor=False)) / name
+    folder = Path(os.environ.get("LAMQ_CACHE") or user_cache_path("lookatmyquant", appauthor=False)).expanduser() / name
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:

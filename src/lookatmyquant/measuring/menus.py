@@ -1,14 +1,19 @@
 """The types that a piece may take."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from torch import Tensor
 
-from ..codes.bounds import FLOAT16, fits_float16
+from ..codes.bounds import FLOAT16, fits_float16, largest
 from ..formats.pieces import Piece
 from ..model.source import Source
+from ..model.stack import ENTRY, Batch
 from ..planning import Layout, fitting_types
-from ..progress import warn
+from ..progress import track, warn
+from ..text.builtin import builtin_windows
+from .fitting import watched
+from .subject import Subject
 
 WIDE = ("BF16", "F32")  # with the range of float32
 # Before a product, llama.cpp rounds the inputs too. For these types it keeps them, or a block's sum, in a float16.
@@ -30,6 +35,21 @@ def menu_of(piece: Piece, layout: Layout, values: Iterable[Tensor], inputs: floa
     limit = f"can only be {' or '.join(WIDE)}" if wide else f"cannot be {' or '.join(NARROW_INPUTS)}"
     warn(f"The inputs of {piece.name} reach {inputs:.3g}, which can overflow in llama.cpp, so it {limit}.")
     return list(WIDE) if wide else types
+
+
+def largest_inputs(subject: Subject) -> dict[str, float]:
+    """By piece, where no calibration text is run. Huge ones come at the first token and at marks, so few will do."""
+    stack, found = subject.stack, dict[str, float]()
+    if subject.pieces.layout.native:
+        return found
+    batch = Batch(tokens := builtin_windows(subject.source.original, 1, 64, seed=0))
+    for step in track(range(ENTRY, stack.head + 1), "Checking the inputs' range"):
+        groups = subject.pieces.groups[step]
+        held = stack.placed(stack.read(subject.source, step, tokens.unique() if step == ENTRY else slice(0, 1)))
+        output, sizes = watched(stack, step, held, groups, batch, lambda _, x, routing: largest(x))
+        found |= {piece.name: size for position, size in sizes.items() for piece in groups[position].pieces}
+        batch = replace(output, calls=batch.calls or output.calls)
+    return found
 
 
 def in_blocks(source: Source, table: Piece, name: str) -> Iterable[Tensor]:

@@ -1,4 +1,4 @@
-"""A profile with no measuring: from a prior, or from the profile of a model with the same shapes. Nothing is run."""
+"""A profile with no measuring: from a prior, or from the profile of a model with the same shapes."""
 
 from collections.abc import Callable, Iterable, Mapping
 
@@ -15,7 +15,7 @@ from ..planning.priors.places import places
 from ..planning.priors.prior import Prior, Weighing, by_position, by_rank, stretched
 from ..progress import say, track
 from ..text.calibration import Windows
-from .menus import menu_of
+from .menus import largest_inputs, menu_of
 from .profile import profile_from
 from .subject import Subject
 from .usage import token_ranks
@@ -98,4 +98,5 @@ def _menus(subject: Subject) -> dict[str, list[str]]:
     source, pieces, bounds = subject.source, subject.pieces, {}
     for name in track(dict.fromkeys(piece.parameter for piece in pieces.all), "Checking the weights' range"):
         bounds[name] = [torch.stack(source.tensor(name, rows).aminmax()) for rows in row_blocks(source.shape(name))]
-    return {piece.name: menu_of(piece, pieces.layout, bounds[piece.parameter]) for piece in pieces.all}
+    inputs = largest_inputs(subject)
+    return {p.name: menu_of(p, pieces.layout, bounds[p.parameter], inputs.get(p.name, 0)) for p in pieces.all}

@@ -6,7 +6,7 @@ from ..effort import Settings
 from ..model.checkpoint import HEAD
 from ..planning.menus import is_program
 from ..progress import track
-from .menus import in_blocks, menu_of
+from .menus import in_blocks, largest_inputs, menu_of
 from .subject import Subject
 from .trials import Damages, centred, error_of
 
@@ -18,15 +18,15 @@ SPAN = 256  # the longest block
 
 def by_weights(subject: Subject, settings: Settings) -> Damages:
     source, stack, pieces = subject.source, subject.stack, subject.pieces
-    damages, tables = {}, {table.name for table in pieces.tables}
+    damages, tables, inputs = {}, {table.name for table in pieces.tables}, largest_inputs(subject)
     for piece in track(pieces.all, "Measuring the weights"):
         head = piece.weight == stack.head_weight
         name = HEAD if head else piece.weight
         if head or piece.name in tables:
-            menu = menu_of(piece, pieces.layout, in_blocks(source, piece, name))
+            menu = menu_of(piece, pieces.layout, in_blocks(source, piece, name), inputs.get(piece.name, 0))
             rows = source.tensor(name, _spaced(piece.rows, settings.sample_rows))
         else:
-            menu = menu_of(piece, pieces.layout, [weight := source.tensor(name)])
+            menu = menu_of(piece, pieces.layout, [weight := source.tensor(name)], inputs.get(piece.name, 0))
             matrices = piece.matrix(weight)[..., piece.rows, :]
             rows, whole = _spaced(matrices.flatten(0, -2), settings.sample_rows), matrices[(0,) * (matrices.ndim - 2)]
         rows = _narrowed(centred(piece, piece.ordered(rows))).double()

@@ -13,7 +13,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, dot
 
 from ..codes.bounds import is_finite
 from ..errors import InputError
-from ..progress import say
+from ..progress import warn
 from .config import Description, skeleton
 from .loading import incomplete
 from .narrow import Scaled, with_scales
@@ -182,4 +182,4 @@ def _leave_out(names: list[str], empty: PreTrainedModel, model: str) -> None:
     if extra := [name for name in names if not any(re.search(pattern, name) for pattern in unread)]:
         raise InputError(f"{model} holds {min(extra)}, which its config has no place for. {ADVICE}")
     if names:
-        say(f"Leaving out {len(names)} tensors of {model} that the model never reads, such as {min(names)}.")
+        warn(f"Leaving out {len(names)} tensors of {model} that the model never reads, such as {min(names)}.")

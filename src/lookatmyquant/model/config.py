@@ -73,6 +73,8 @@ def _parse(kind: str, fields: dict[str, Any], text: dict[str, Any]) -> Any:
         text.pop(field, None)
     if "tie_word_embeddings" in fields:
         text.setdefault("tie_word_embeddings", fields["tie_word_embeddings"])
+    if text.get("rope_scaling") and "rope_theta" in (replaced := text.get("rope_parameters") or {}):
+        text.setdefault("rope_theta", replaced["rope_theta"])  # as model cards say to add; transformers would reset it
     return transformers.CONFIG_MAPPING[kind].from_dict(fields)
 
 

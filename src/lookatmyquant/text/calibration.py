@@ -152,6 +152,9 @@ def _message(message: object, where: str) -> Message:
     match message:
         case {"role": str(role), "content": str(content)}:
             return {"role": role.strip().lower(), "content": _composed(content)}
+        case {"role": str(role), "content": None | list() as parts}:  # a tool call, or text among images
+            texts = [part.get("text") for part in parts or () if isinstance(part, dict)]
+            return _message({"role": role, "content": "".join(text for text in texts if isinstance(text, str))}, where)
     raise InputError(f'{where} has a message that is not {{"role": "...", "content": "..."}}. Correct it.')
 
 

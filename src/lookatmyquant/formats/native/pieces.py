@@ -17,7 +17,7 @@ from ...model.trace import Stage, Trace
 from ...planning import Layout, Tensor
 from ...planning.layout import Coding
 from ...planning.menus import BAND
-from ...progress import say
+from ...progress import warn
 from ..pieces import Group, Piece, Pieces, described, gguf_pieces, offsetting
 from ..slot import LARGE, listed
 from .read import stored_shape
@@ -52,7 +52,7 @@ def native_pieces(source: Source, trace: Trace, programs: Sequence[str]) -> Piec
     if left := [
         n for n, shape in source.shapes.items() if n not in coded and shape[1:] and math.prod(shape) >= 16 * LARGE
     ]:
-        say(f"These are not run as plain matrices, so they are not quantized: {listed(left)}.")
+        warn(f"These are not run as plain matrices, so they are not quantized: {listed(left)}.")
     tensors += [
         Tensor(name=name, sources=(name,), shape=(math.prod(shape),), fixed=kept_format(source, name).upper())
         for name, shape in source.shapes.items()
