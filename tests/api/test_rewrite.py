@@ -59,7 +59,7 @@ def test_padding_opens_smaller_files(llama_cpp, tmp_path, text):
     built = lookatmyquant.compile(model, tmp_path / "a.gguf", bpw=6, pin=pin, rewrite=True, **options)
     assert built.bits_per_weight <= 6 and lookatmyquant.inspect(built.path).weights > open_source(model).parameters
     ours, theirs = oracle.both_kls(llama_cpp, tmp_path / "a.gguf", model, "llama")
-    assert ours == pytest.approx(theirs, rel=0.1) and ours == pytest.approx(built.measured_kl, rel=0.3)
+    assert ours == pytest.approx(theirs, rel=0.1) and ours == pytest.approx(built.measured_kl, rel=0.5)  # on other text
 
 
 def test_a_profile_and_its_plan_carry_the_rewrite(tiny_model, tmp_path, text, monkeypatch):

@@ -5,6 +5,7 @@ import threading
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 DEVICE = torch.device("mps")
 PLACE = {"device": DEVICE, "is_cpu": False}
@@ -37,12 +38,17 @@ class PretendGpu(TorchFunctionMode):
         self.products = {True: 0, False: 0}  # multiplications, by whether they ran on the device
 
     def install(self, monkeypatch):
-        run = threading.Thread.run
+        load, run = torch.load, threading.Thread.run
+
+        def loaded(*arguments, map_location=None, **options):
+            record = load(*arguments, **options)
+            return tree_map_only(Tensor, _marked, record) if _names_it(map_location) else record
 
         def run_inside(thread):
             with self:
                 run(thread)
 
+        monkeypatch.setattr(torch, "load", loaded)
         monkeypatch.setattr(threading.Thread, "run", run_inside)
         monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
         monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: 2**34)
