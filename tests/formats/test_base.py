@@ -103,7 +103,13 @@ def test_the_metadata_keeps_its_bytes(granite, tmp_path):
         for path in (tmp_path / "base-00001-of-00003.gguf", tmp_path / "ours.gguf")
     )
     differing = {key for key in theirs | ours if theirs.get(key) != ours.get(key) and not key.startswith("GGUF.")}
-    assert differing == {"split.no", "split.count", "split.tensors.count", KEY}
+    assert differing == {
+        "split.no",
+        "split.count",
+        "split.tensors.count",
+        KEY,
+        "tokenizer.chat_template",
+    }  # it had none
     assert len(ours[KEY]) < 1000
     round_trip(
         granite, save_base(granite, tmp_path / "wide.gguf", more=lambda writer: writer.add_custom_alignment(4096))

@@ -105,9 +105,11 @@ class Grid:
     def _fit(self, weights: Tensor) -> tuple[Tensor, Tensor]:
         ideal, least = self._measure(weights)
         stored, code = FLOATS[self._rule.stored], self._type.value
-        wanted = ideal / self._unit
-        # float16's least normal number is the size of real weights. Below it, scales round up, so that none clips.
-        floor = (wanted * 2**24).ceil().clamp(max=2**10) / 2**24 if self._rule.stored == "f16" else stored.least_normal
+        wanted, floor = ideal / self._unit, torch.tensor(stored.least_normal)
+        if self._rule.stored == "f16":  # whose least normal number is the size of real weights
+            # Smaller scales round up, so that none clips, unless the weights themselves are too small for a float16.
+            visible = wanted * max(map(abs, code.extent)) > 2**-25
+            floor = (wanted * 2**24).ceil().clamp(max=2**10) / 2**24 * visible
         scale = stored.decode(stored.settle(wanted.clamp(min=floor), None))
         if least is None:
             return scale, torch.zeros_like(scale)
