@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support.families import save_family
+from support.families import SHALLOW, save_family
 from support.oracle import decoded
 from support.tiny import TEXT
 
@@ -12,6 +12,7 @@ from lookatmyquant.building import tuning
 from lookatmyquant.building.adjustable import Adjustable
 from lookatmyquant.building.layers import Builder
 from lookatmyquant.effort import SETTINGS, Effort
+from lookatmyquant.formats.scales import NativeScales
 from lookatmyquant.formats.write import write_gguf
 from lookatmyquant.machine import resources
 from lookatmyquant.machine.journal import Journal, scratch
@@ -52,6 +53,12 @@ def test_the_gradient_is_that_of_the_written_file(family, tmp_path, monkeypatch)
         assert 0 < moved.item() == pytest.approx(sum(found[name] @ changes[name] for name in found).item(), rel=0.01)
     model.write(model.unchanged())
     assert path.read_bytes() == untouched
+
+
+def test_a_native_file_knows_which_gains_are_shifted(tmp_path):
+    model = save_family(tmp_path / "model", "gemma3", **SHALLOW["gemma3"])
+    lookatmyquant.run(model, path := tmp_path / "a.lamq", program="rtn")
+    assert set(NativeScales(path, open_source(model), {}).shifts.values()) == {1}
 
 
 @pytest.fixture(scope="module")

@@ -93,6 +93,13 @@ def test_records_calibrate_and_score_the_same_in_any_layout(source, tmp_path, sa
     assert scored.flatten().tolist() == [*chat, *source.tokenizer.encode("Déjà vu. " * 40 + "\n\n"), *chat][: 9 * 64]
 
 
+def test_a_message_may_be_in_parts_or_have_no_text(source, tmp_path):
+    parts = [{"type": "text", "text": "Déjà "}, {"type": "image"}, {"type": "text", "text": "vu?"}]
+    saved = [{"role": "user", "content": parts}, CHAT[1], {"role": "assistant", "content": None}]
+    plain = windows_of(source, tmp_path, a_jsonl=json.dumps([*CHAT, {"role": "assistant", "content": ""}]))
+    assert torch.equal(windows_of(source, tmp_path, b_jsonl=json.dumps(saved)), plain)
+
+
 def test_each_window_is_one_passage_from_a_place_of_its_own(source, tmp_path):
     """The text counts up, so a window says where it came from."""
     text = " ".join(map(str, range(100_000, 140_000)))
