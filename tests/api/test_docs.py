@@ -67,7 +67,7 @@ def run(words, llama_cpp):
         lookatmyquant.convert(words[2], words[-1])
     elif words[0] == "python":  # a benchmark, which takes minutes
         script, flags = (ROOT / words[1]).read_text(encoding="utf-8"), words[2:]
-        if flags[0] == "lamq":
+        if flags[:1] == ["lamq"]:
             make_parser().parse_args(flags[1:])
         else:
             assert not [flag for flag in flags if flag.startswith("--") and f'"{flag}"' not in script], line
