@@ -1,7 +1,6 @@
 """Results on standard output, for people or as JSON."""
 
 import json
-import sys
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -14,6 +13,7 @@ from ..api.summaries import Summarised, command_line
 from ..formats.inspection import Inspection, Total
 from ..planning import Plan, Profile
 from ..reporting.wording import in_bytes, one_line
+from .streams import encodable
 
 LONGEST_VALUE = 80  # characters of a metadata value; --json has the rest
 
@@ -32,9 +32,8 @@ def show(result: BaseModel, output: str | None, as_json: bool) -> None:
         fields = json.loads(json.dumps(fields), parse_constant=lambda _: None)  # JSON has no NaN or infinity
         print(json.dumps({"path": output} | fields if output else fields))
         return
-    encoding = sys.stdout.encoding or "utf-8"
     for part in _parts(result, output or ""):
-        print(part.encode(encoding, "backslashreplace").decode(encoding))
+        print(encodable(part))
 
 
 def _parts(result: BaseModel, output: str) -> Iterable[str]:

@@ -2,8 +2,7 @@
 
 import re
 import sys
-from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError
-from importlib.metadata import version
+from argparse import SUPPRESS, Action, ArgumentParser, ArgumentTypeError
 from typing import Any
 
 from ..effort import Effort
@@ -25,6 +24,14 @@ class _Parser(ArgumentParser):
         return super().parse_known_args(words, namespace)
 
 
+class _Version(Action):
+    def __call__(self, parser: ArgumentParser, *_: Any, **__: Any) -> None:
+        from importlib.metadata import version  # here, so that --help and the verbs do not wait for it
+
+        print(f"lamq {version('lookatmyquant')}")
+        parser.exit()
+
+
 def _tokens(text: str) -> int:
     """As models' contexts are named, 32k is 32,768."""
     if not (found := re.fullmatch(r"(?i)([0-9]{1,9}|[0-9]{1,3}(?:,[0-9]{3}){1,2}) ?(k?)", text.strip())):
@@ -38,7 +45,7 @@ def make_parser() -> ArgumentParser:
         description="Compile a language model into the best quantized file that fits a budget.",
         epilog="For example: lamq compile HuggingFaceTB/SmolLM2-135M-Instruct --like Q4_K_M -o smol.gguf",
     )
-    parser.add_argument("--version", action="version", version=f"lamq {version('lookatmyquant')}")
+    parser.add_argument("--version", action=_Version, nargs=0, default=SUPPRESS, help="show the version and exit")
     verbs = parser.add_subparsers(dest="verb", required=True, metavar="VERB")
 
     def verb(name: str, summary: str, output: str | None = None) -> ArgumentParser:

@@ -58,9 +58,14 @@ def write(text: str) -> None:
     """A model's text cannot drive the terminal."""
     from ..progress import SPELLED_OUT
 
-    encoding = sys.stdout.encoding or "utf-8"
     with printing():
-        print(text.translate(SPELLED_OUT).encode(encoding, "backslashreplace").decode(encoding), end="")
+        print(encodable(text.translate(SPELLED_OUT)), end="")
+
+
+def encodable(text: str) -> str:
+    """With what standard output's encoding lacks spelled out."""
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def messages(streamed: bool) -> Iterator[str]:

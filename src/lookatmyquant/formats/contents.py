@@ -148,9 +148,9 @@ def written_metadata(contents: Contents, mapped: bool = True) -> dict[str, Any]:
     if contents.metadata.get(Keys.General.ALIGNMENT, GGUF_DEFAULT_ALIGNMENT) != GGUF_DEFAULT_ALIGNMENT:
         fields[Keys.General.ALIGNMENT] = GGUF_DEFAULT_ALIGNMENT
     fields[Keys.General.QUANTIZATION_VERSION] = gguf.GGML_QUANT_VERSION
-    return (
-        fields | contents.corrections | {mapping.KEY: np.frombuffer(contents.mapping, np.uint8)} if mapped else fields
-    )
+    if not mapped:
+        return fields
+    return fields | contents.corrections | {mapping.KEY: np.frombuffer(contents.mapping, np.uint8)}
 
 
 def _names(source: Source, family: Family) -> dict[str, str]:

@@ -47,10 +47,8 @@ def blocks_of(
     parts = (piece.rows,) if (whole := is_program(program)) else piece.blocks()  # a user's may mix the rows
 
     def block(rows: Tensor, start: int) -> Block:
-        weights, own = (
-            piece.ordered(read(rows)),
-            feedback[start : start + len(rows)] if feedback and not whole else None,
-        )
+        weights = piece.ordered(read(rows))
+        own = feedback[start : start + len(rows)] if feedback and not whole else None
         return Block(program, weights, cross(rows, weights) if cross else None, own, piece.bucket)
 
     return parts, map(block, parts, range(0, len(piece.rows), len(parts[0])))

@@ -153,9 +153,8 @@ class _Job:
                 ours = {rung: scores[rung] for rung in tried}
                 verdict = canary.judged(ours, stock, self.profile.layout.parameters, bool(theirs))
                 result = self._published(plans, scores, verdict) if verdict.passed else None
-                if verdict.by_llama_quantize == canary.has_quantizer(
-                    self.order.method
-                ):  # one that failed may be repaired
+                # A llama-quantize that failed may be repaired by the next run.
+                if verdict.by_llama_quantize == canary.has_quantizer(self.order.method):
                     canary.remember(verdict, kept)  # not sooner, or a run that carries on would build other files
             if result:
                 return result
